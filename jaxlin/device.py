@@ -1,0 +1,24 @@
+"""What the device in use can run."""
+
+from typing import Literal
+
+import jax
+
+OLDEST_GPU = 80  # before sm_80, Triton uses no tensor cores
+
+
+def default_device() -> jax.Device:
+    """The device that JAX computes on, which `jax.default_device` can change."""
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def compute_capability() -> int:
+    """90 for an H100, 75 for a T4, and 0 for anything but an NVIDIA GPU."""
+    device = default_device()
+    return int(device.compute_capability.replace(".", "")) if "cuda" in device.client.platform_version else 0
+
+
+def default_implementation() -> Literal["triton", "xla"]:
+    """What `implementation=None` runs: "triton" on NVIDIA GPUs from sm_80 on, and "xla" elsewhere."""
+    return "triton" if compute_capability() >= OLDEST_GPU else "xla"

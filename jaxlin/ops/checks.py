@@ -1,0 +1,59 @@
+"""Checks on arguments. Each error names the op, the argument, what was expected and what came."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
+_KINDS = {
+    "float": (FLOATS, "bfloat16, float16 or float32"),
+    "bool": ((jnp.bool_,), "bool"),
+    "int": ((jnp.integer,), "of an integer dtype"),
+}
+
+
+def array(op: str, name: str, x: ArrayLike, kind: str) -> jax.Array:
+    """x as a JAX array of a "float", "bool" or "int" dtype."""
+    if not isinstance(x, ArrayLike) and not hasattr(x, "__jax_array__"):
+        raise TypeError(f"{op}: {name} must be a JAX or NumPy array, got {type(x).__name__}. Use jnp.asarray.")
+    x = jnp.asarray(x)
+    dtypes, expected = _KINDS[kind]
+    if not any(jnp.issubdtype(x.dtype, dtype) for dtype in dtypes):
+        raise TypeError(f"{op}: {name} must be {expected}, got {x.dtype}. Convert it with .astype.")
+    return x
+
+
+def sequences(op: str, v: ArrayLike, **like_k: ArrayLike) -> dict[str, jax.Array]:
+    """Check `v` [..., T, H, V] and the arrays [..., T, H, K], one of which is `k`."""
+    arrays = {name: array(op, name, x, "float") for name, x in {**like_k, "v": v}.items()}
+    shape = arrays["k"].shape
+    if len(shape) < 3:
+        raise ValueError(f"{op}: k must have shape [..., T, H, K], got {shape}. Split its channels into heads.")
+    for name, x in arrays.items():
+        wanted = (*shape[:-1], *x.shape[-1:]) if name == "v" else shape
+        if x.shape != wanted:
+            expected = f"k's shape {shape}" + (" on all but the last axis" if name == "v" else "")
+            swapped = x.shape == (*wanted[:-3], wanted[-2], wanted[-3], wanted[-1])
+            hint = "Time comes before heads." if swapped else "Its axes are [..., T, H, width]."
+            raise ValueError(f"{op}: {name} must have {expected}, got {x.shape}. {hint}")
+    return arrays
+
+
+def broadcast(op: str, name: str, x: jax.Array, lead: tuple[int, ...], **axes: int) -> jax.Array:
+    """x with the named trailing axes exactly, broadcast over the leading ones."""
+    tail = tuple(axes.values())
+    own_lead = x.shape[: -len(tail)]
+    fits = len(own_lead) <= len(lead) and all(n in (1, m) for n, m in zip(own_lead[::-1], lead[::-1], strict=False))
+    if x.shape[-len(tail) :] != tail or not fits:
+        transposed = len(tail) > 1 and tail[-1] != tail[-2] and x.shape[-2:] == (tail[-1], tail[-2])
+        hint = "Swap its last two axes." if transposed else "Only its leading axes broadcast."
+        raise ValueError(f"{op}: {name} must have shape [..., {', '.join(axes)}] = {lead + tail}, got {x.shape}. {hint}")
+    return jnp.broadcast_to(x, lead + tail)
+
+
+def scalar(op: str, name: str, x: ArrayLike) -> None:
+    if not isinstance(x, ArrayLike) or jnp.iscomplexobj(x):
+        raise TypeError(f"{op}: {name} must be a real number, got {x!r}.")
+    if np.ndim(x):
+        raise ValueError(f"{op}: {name} must be a scalar, got shape {np.shape(x)}. Multiply the output by it instead.")

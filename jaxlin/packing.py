@@ -1,0 +1,45 @@
+"""Packing, in the one form that every back end takes."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Packing(NamedTuple):
+    """Two bool arrays [..., T]. A masked token is never a reset."""
+
+    resets: jax.Array
+    mask: jax.Array
+
+
+def pack(resets: jax.Array | None = None, segment_ids: jax.Array | None = None, mask: jax.Array | None = None) -> Packing | None:
+    """Settle the packing options, which have one shape, as if the masked tokens were deleted."""
+    if segment_ids is not None:
+        resets = _changes(segment_ids, mask)
+    if mask is None:
+        return None if resets is None else Packing(resets, jnp.ones_like(resets))
+    return Packing(jnp.zeros_like(mask) if resets is None else resets & mask, mask)
+
+
+def _changes(ids: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """Where a token's id differs from that of the unmasked token before it."""
+    if mask is None:
+        return ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
+    places = jnp.where(mask, jnp.arange(ids.shape[-1], dtype=jnp.int32), -1)
+    latest = jax.lax.cummax(places, ids.ndim - 1)
+    previous = jnp.concatenate([jnp.full_like(latest[..., :1], -1), latest[..., :-1]], -1)
+    return (previous >= 0) & (ids != jnp.take_along_axis(ids, jnp.maximum(previous, 0), -1))
+
+
+def zero_masked(x: jax.Array, packing: Packing | None) -> jax.Array:
+    """x [..., T, H, D] with its masked tokens zeroed. A token of zeros leaves the state alone and outputs 0."""
+    return x if packing is None else jnp.where(packing.mask[..., None, None], x, 0)
+
+
+def zero_if_reset_first(state: jax.Array, packing: Packing | None) -> jax.Array:
+    """The state [..., H, K, V] with zeros in the rows that start with a reset, even where it held NaN."""
+    if packing is None:
+        return state
+    first = jnp.cumsum(packing.mask, -1) == 1
+    return jnp.where((packing.resets & first).any(-1)[..., None, None, None], 0, state)

@@ -1,0 +1,64 @@
+"""The one place that launches kernels: on a GPU through `jt.triton_call`, or in the interpreter."""
+
+import inspect
+from typing import Any
+
+import jax
+import jax_triton as jt
+import triton
+from jax.interpreters import partial_eval
+from jax_triton.triton_lib import triton_kernel_call_p
+
+from jaxlin.kernels.hopper.tiles import SIZE, shared_layout
+from jaxlin.triton.interpreter import interpret
+
+INTERPRETER = 0  # the compute capability that stands for no GPU
+
+# jax-triton 0.4.1 registers a rule that JAX 0.12 calls with one argument more. This one means the same.
+if list(inspect.signature(partial_eval.dce_rules[triton_kernel_call_p]).parameters) == ["used_outs", "eqn"]:
+    partial_eval.dce_rules[triton_kernel_call_p] = lambda *args: ([True] * len(args[-1].invars), args[-1])
+
+
+def launch(
+    kernel: triton.JITFunction,
+    compute_capability: int,
+    programs: int,
+    reads: dict[str, Any],
+    writes: dict[str, Any],
+    warps: int = 4,
+    **scalars: Any,
+) -> dict[str, Any]:
+    """Run `kernel` on a one-axis grid, binding its arguments by name, and return what it wrote.
+
+    `reads` holds arrays. `writes` holds arrays to update and `ShapeDtypeStruct`s to fill. Each entry may also be a
+    tuple of them, or None. Names with `_ptr` become pointers; the others become Hopper descriptors.
+    """
+    if compute_capability == INTERPRETER:
+        return interpret(kernel, programs, reads, writes, scalars)
+    refs = jax.tree.map(lambda x: jax.new_ref(x if isinstance(x, jax.Array) else jax.lax.empty(x.shape, x.dtype)), writes)
+    buffers = {name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()}
+    jt.triton_call(
+        kernel=kernel,
+        name=kernel.__name__,
+        out_type=(),
+        grid=programs,
+        num_warps=warps,
+        num_stages=1,
+        compute_capability=compute_capability,
+        backend_options={"ptx_version": _ptx_version(compute_capability), "enable_fp_fusion": True},
+        **buffers,
+        **scalars,
+    )
+    return jax.tree.map(jax.freeze, refs)
+
+
+def _descriptor(x: jax.Array) -> jt.TensorDescriptor:
+    """[rows, T, H, 64] as [rows, T, H * 64], in blocks of one head's chunk."""
+    shape = (*x.shape[:2], x.shape[2] * x.shape[3])
+    layout = shared_layout(8 * x.dtype.itemsize, 3)
+    return jt.TensorDescriptor(x, shape, jt.strides_from_shape(shape), (1, SIZE.value, SIZE.value), layout)
+
+
+def _ptx_version(compute_capability: int) -> int:
+    """The oldest PTX that will do. XLA assembles it with its own ptxas, which may be older than Triton's."""
+    return {103: 88, 110: 90, 121: 88}.get(compute_capability, 87)

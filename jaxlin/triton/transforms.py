@@ -1,0 +1,66 @@
+"""What makes a pair of kernel passes a JAX function: `grad`, `vmap`, `checkpoint`, `pmap` and `shard_map`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxlin.packing import Packing
+from jaxlin.sharding import vary_like
+
+type Arrays = tuple[jax.Array, ...]
+
+CHECKPOINT_NAME = "jaxlin"
+
+
+class Passes(Protocol):
+    """An op's kernels. Every array has exactly one leading axis, the batch."""
+
+    def forward(
+        self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
+    ) -> tuple[jax.Array, jax.Array, Arrays | None]:
+        """The output, the final state and, if `save`, what `backward` needs."""
+
+    def backward(
+        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: jax.Array
+    ) -> tuple[Arrays, jax.Array]:
+        """The gradients of the inputs and of the initial state."""
+
+
+def apply(passes: Passes, inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
+    """Run `passes` on operands with the same leading axes and `shard_map` types. The first is [..., T, H, K]."""
+
+    @jax.custom_vjp
+    def op(inputs: Arrays, state: jax.Array, packing: Packing | None) -> Any:
+        return _batched(functools.partial(passes.forward, save=False))(inputs, state, packing)[:2]
+
+    def forward(inputs: Arrays, state: jax.Array, packing: Packing | None) -> Any:
+        results = _batched(functools.partial(passes.forward, save=True))(inputs, state, packing)
+        out, state, saved = jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT_NAME), results)
+        return (out, state), (inputs, packing, saved)
+
+    def backward(residuals: Any, cotangents: Any) -> Any:
+        return *_batched(passes.backward)(*residuals, *cotangents), None
+
+    op.defvjp(forward, backward)
+    return op(inputs, state, packing)
+
+
+def _batched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a function of one leading axis take any number, to which `vmap` adds its own."""
+
+    @jax.custom_batching.custom_vmap
+    def call(*operands: Any) -> Any:
+        lead = jax.tree.leaves(operands)[0].shape[:-3]
+        results = function(*jax.tree.map(lambda x: x.reshape(math.prod(lead), *x.shape[len(lead) :]), operands))
+        return vary_like(jax.tree.map(lambda y: y.reshape(*lead, *y.shape[1:]), results), operands)
+
+    @call.def_vmap
+    def _(size: int, mapped: list[Any], *operands: Any) -> Any:
+        results = call(*jax.tree.map(lambda x, m: x if m else jax.lax.broadcast(x, (size,)), operands, tuple(mapped)))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call

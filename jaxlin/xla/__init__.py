@@ -1,0 +1,1 @@
+"""The chunked algorithms in `jax.numpy`, for any device. JAX differentiates them."""

@@ -1,0 +1,36 @@
+import os
+
+import jax
+import pytest
+
+import jaxlin
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the test processes share one GPU
+jax.config.update("jax_num_cpu_devices", 4)
+
+KERNELS_ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "triton_portable")]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs kernels on an NVIDIA GPU, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jaxlin.default_implementation() != "triton":
+        pytest.skip("needs an NVIDIA GPU from sm_80 on")
+
+
+@pytest.fixture(params=["reference", "xla", "interpret", *KERNELS_ON_GPU])
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture(params=["interpret", *KERNELS_ON_GPU])
+def kernels(request):
+    """The implementations that go through `custom_vjp`."""
+    return request.param
+
+
+@pytest.fixture(params=KERNELS_ON_GPU)
+def gpu_kernels(request):
+    return request.param

@@ -1,0 +1,88 @@
+"""Every log_w <= 0 is right, and so are inputs that make the chunked form ill-conditioned."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from harness import REPEATED_TOKENS, assert_close, check, cotangents, exact, run, sample
+
+import jaxlin
+
+
+def spikes(base, value, places):
+    log_w = np.full((130, 1, 1), base)
+    log_w[places] = value
+    return log_w
+
+
+NOISE = np.random.default_rng(3).normal(size=(2, 130, 3, 64))
+DECAYS = {
+    "spikes": spikes(-0.1, -200, [15, 16, 32]),
+    "inf": spikes(-0.1, -np.inf, [10]),
+    "harsh_between_mild_chunks": spikes(-0.01, -3, [70]),
+    "none": 0,
+    "fastest_of_rwkv7": -0.6065,
+    "just_mild": -0.75,
+    "just_harsh": -0.76,
+    "all_2": -2,
+    "all_10": -10,
+    "all_1e4": -1e4,
+    "unbounded": -np.exp(NOISE + np.linspace(-6, 1, 64)),
+    "one_harsh_channel": np.where(np.arange(64) == 37, -30, -0.01),
+}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "log_w_dtype"),
+    [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float16", "float16"), ("float32", "float32")],
+)
+@pytest.mark.parametrize("decay", DECAYS)
+def test_any_decay(implementation, decay, dtype, log_w_dtype):
+    check(implementation, sample(dtype=dtype, log_w_dtype=log_w_dtype, log_w=DECAYS[decay]))
+
+
+def test_harsh_decays_in_wide_ragged_heads(implementation):
+    log_w = -np.exp(np.random.default_rng(4).normal(size=(1, 70, 2, 100)))
+    check(implementation, sample(T=70, K=100, V=120, lead=(1,), H=2, log_w=log_w))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_each_head_is_right_on_its_own(implementation, dtype):
+    arrays = sample(dtype=dtype, log_w=np.array([-0.01, -1, -5])[:, None])
+    got, want = run(implementation, arrays), exact(arrays)
+    for head in range(3):
+        alone = [{name: x.take(head, -3 if "state" in name else -2) for name, x in y.items()} for y in (got, want)]
+        assert_close(*alone, dtype)
+
+
+def test_the_gradient_of_an_unbounded_decay_parameter(implementation):
+    arrays = sample(log_w=DECAYS["unbounded"])
+    got, want = ({"dz": np.float64(x["dlog_w"]) * arrays["log_w"]} for x in (run(implementation, arrays), exact(arrays)))
+    assert_close(got, want)
+
+
+def test_a_slow_float32_decay_is_not_rounded_away(implementation):
+    arrays = sample(T=4096, lead=(), H=1, log_w_dtype="float32", log_w=-0.001, k=0, a=0, b=0)
+    _, state = jaxlin.rwkv7(**arrays, implementation=implementation)
+    np.testing.assert_allclose(state, np.exp(-4.096) * arrays["initial_state"], rtol=5e-4)
+
+
+def test_the_decay_gradient_does_not_drift_with_length(implementation):
+    log_w = -0.6065 * np.exp(np.random.default_rng(5).uniform(-8, 0, size=(4096, 1, 64)))
+    check(implementation, sample(T=4096, lead=(), H=1, log_w=log_w))
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e8])
+def test_tiny_and_huge_cotangents(implementation, size):
+    arrays = sample(log_w=-0.75)
+    seeds = tuple((x.astype("float32") * size).astype(x.dtype) for x in cotangents(arrays))
+    got, want = run(implementation, arrays, seeds), exact(arrays, seeds)
+    assert_close(*({name: np.float64(x) / size for name, x in y.items()} for y in (got, want)))
+
+
+def test_one_token_repeated(implementation):
+    rng = np.random.default_rng(6)
+    r, k, v, kk = rng.normal(size=(4, 2, 1, 3, 64)) + 0.05 * rng.normal(size=(4, 2, 256, 3, 64))
+    kk /= np.linalg.norm(kk, axis=-1, keepdims=True)
+    arrays = sample(T=256, r=r, k=k, v=v, a=-kk, b=0.95 * kk, log_w=-0.01)
+    assert arrays["v"].dtype == jnp.bfloat16
+    check(implementation, arrays, tolerances=REPEATED_TOKENS)

@@ -1,0 +1,89 @@
+"""Resets, segment ids and masks."""
+
+import itertools
+
+import numpy as np
+import pytest
+from harness import SEQUENCES, assert_close, assert_identical, check, cotangents, exact, run, sample, tokens
+
+import jaxlin
+
+STARTS = [0, 5, 16, 17, 64, 129]
+RESETS = np.stack([np.isin(np.arange(130), STARTS), np.arange(130) == 100])
+HARSH = -np.exp(np.random.default_rng(3).normal(size=(2, 130, 3, 64)) - 1)
+
+decays = pytest.mark.parametrize("decay", [{}, {"log_w": HARSH}], ids=["mild", "harsh"])
+
+
+def with_nan(arrays, mask):
+    return arrays | {name: np.where(mask[..., None, None], arrays[name], arrays[name] * np.nan) for name in SEQUENCES}
+
+
+@decays
+@pytest.mark.parametrize(
+    ("dtype", "log_w_dtype"), [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float32", "float32")]
+)
+def test_random_resets_and_masks(implementation, decay, dtype, log_w_dtype):
+    rng = np.random.default_rng(7)
+    mask = rng.random((2, 130)) < 0.8
+    arrays = with_nan(sample(dtype=dtype, log_w_dtype=log_w_dtype, **decay), mask)
+    got = check(implementation, arrays, resets=rng.random((2, 130)) < [[0.1], [0.01]], mask=mask)
+    assert not any(got[name][~mask].any() for name in got if "state" not in name)
+
+
+@decays
+def test_packed_documents_equal_separate_runs(implementation, decay):
+    arrays = sample(**decay)
+    got = check(implementation, arrays, resets=RESETS)
+    for start, stop in itertools.pairwise([*STARTS, 130]):
+        alone = exact(tokens(arrays, slice(start, stop)) | {"initial_state": 0 * arrays["initial_state"]})
+        assert_close({"out": got["out"][0, start:stop]}, {"out": alone["out"][0]})
+    assert_close({"state": got["state"][0]}, {"state": alone["state"][0]})
+
+
+@decays
+def test_no_gradient_leaves_its_document(implementation, decay):
+    arrays, inside = sample(**decay), np.isin(np.arange(130), range(17, 64))
+    dout, dstate = cotangents(arrays)
+    got = check(implementation, arrays, (dout * inside[:, None, None], 0 * dstate), resets=RESETS)
+    assert not any(got[f"d{name}"][0, ~inside].any() for name in SEQUENCES)
+    assert not got["dinitial_state"][0].any()
+
+
+def test_a_reset_at_every_token(implementation):
+    check(implementation, sample(), resets=np.ones((2, 130), bool))
+
+
+def test_a_first_reset_discards_even_a_nan_state(implementation):
+    check(implementation, sample(initial_state=np.nan), resets=np.broadcast_to(RESETS[0], (2, 130)))
+
+
+def test_segment_ids_reset_where_they_change(implementation):
+    arrays, resets = sample(), RESETS & (np.arange(130) > 0)
+    ids = 7 - np.cumsum(resets, -1) % 2
+    assert_identical(run(implementation, arrays, segment_ids=ids), run(implementation, arrays, resets=resets))
+
+
+def test_masked_tokens_are_as_if_deleted_with_their_ids(implementation):
+    arrays, kept = sample(T=24), ~np.isin(np.arange(24), range(8, 16))
+    mask = np.stack([kept, np.zeros(24, bool)])
+    dout, dstate = cotangents(arrays)
+    seeds = np.where(mask[..., None, None], dout, dout * np.nan), dstate
+    got = run(implementation, with_nan(arrays, mask), seeds, mask=mask, segment_ids=np.int8(~kept))
+    want = exact(tokens(arrays, kept), (dout[:, kept], dstate))
+    first_row = {name: x[0] if "state" in name else x[0, kept] for name, x in got.items()}
+    assert_close(first_row, {name: x[0] for name, x in want.items()})
+    assert_identical((got["state"][1], got["dinitial_state"][1]), (arrays["initial_state"][1], dstate[1]))
+    assert not any(x[~mask].any() for name, x in got.items() if "state" not in name)
+
+
+def test_a_masked_nan_stays_out_of_the_gradient_of_scale():
+    mask = np.arange(130) % 3 > 0
+    check("xla", with_nan(sample(dtype="float32"), mask) | {"scale": np.float32(2)}, mask=mask)
+
+
+def test_zero_decay_is_not_a_reset(implementation):
+    arrays = sample(log_w=np.where(RESETS[..., None, None], -np.inf, -0.1))
+    decayed = check(implementation, arrays)["out"][0, 5]
+    reset = jaxlin.rwkv7(**arrays, resets=RESETS, implementation="reference")[0][0, 5]
+    assert np.linalg.norm(np.float32(decayed - reset)) > 0.01 * np.linalg.norm(np.float32(reset))

@@ -1,0 +1,55 @@
+"""The scan that judges every other implementation, against the definition written out in NumPy."""
+
+import numpy as np
+import pytest
+from harness import cotangents, exact, sample
+
+
+def by_definition(r, k, v, log_w, a, b, initial_state, scale=1.0, resets=None, segment_ids=None, mask=None):
+    out, state = np.zeros(v.shape), np.array(initial_state)
+    for row, head in np.ndindex(state.shape[:2]):
+        S, previous = state[row, head], None
+        for t in range(r.shape[1]) if mask is None else np.flatnonzero(mask[row]):
+            if resets is not None and resets[row, t]:
+                S = 0 * S
+            if segment_ids is not None and previous is not None and segment_ids[row, t] != segment_ids[row, previous]:
+                S = 0 * S
+            at, previous = (row, t, head), t
+            S = np.diag(np.exp(log_w[at])) @ S + np.outer(b[at], a[at] @ S) + np.outer(k[at], v[at])
+            out[at] = scale * r[at] @ S
+        state[row, head] = S
+    return out, state
+
+
+RNG = np.random.default_rng(0)
+RESETS, MASK, IDS = RNG.random((4, 20)) < 0.2, RNG.random((4, 20)) < 0.6, RNG.integers(-1, 1, (4, 20))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"scale": 0.3},
+        {"resets": RESETS},
+        {"mask": MASK},
+        {"segment_ids": IDS},
+        {"resets": RESETS, "mask": MASK},
+        {"segment_ids": IDS, "mask": MASK},
+    ],
+    ids="+".join,
+)
+def test_values_and_gradients_follow_the_definition(options):
+    arrays = sample(T=20, K=5, V=7, dtype="float64", lead=(4,))
+    arrays["initial_state"] = arrays["initial_state"].astype("float64")
+    got = exact(arrays, **options)
+    out, state = by_definition(**arrays, **options)
+    np.testing.assert_allclose(got["out"], out, atol=1e-12)
+    np.testing.assert_allclose(got["state"], state, atol=1e-12)
+
+    def loss(name, step):
+        results = by_definition(**arrays | {name: arrays[name] + step}, **options)
+        return sum(np.vdot(x, seed) for x, seed in zip(results, cotangents(arrays), strict=True))
+
+    for name, x in arrays.items():
+        step = 1e-6 * np.random.default_rng(2).normal(size=x.shape)
+        assert np.vdot(got[f"d{name}"], step) == pytest.approx((loss(name, step) - loss(name, -step)) / 2, rel=1e-5)

@@ -1,0 +1,39 @@
+"""Documents within a chunk, described by one int32 for each token.
+
+A band `(low, high)` holds, for each row of a chunk-by-chunk matrix, the first and last column that count.
+Every mask in these kernels is a band: triangles, documents and decay spans alike.
+"""
+
+import triton
+import triton.language as tl
+
+# The low byte is 1 + the place in the chunk of the last reset up to this token, or 0 if there is none.
+# The next byte is the place of the last token of the chunk that is in this token's document.
+LAST_SHIFT = tl.constexpr(8)
+DELETED = tl.constexpr(1 << 16)  # this token is masked out
+CHUNK_RESETS = tl.constexpr(1 << 17)  # some token of this chunk is a reset
+CHUNK_DELETES = tl.constexpr(1 << 18)  # some token of this chunk is masked out
+
+
+@triton.jit
+def document(word: tl.tensor):
+    """The band of each token's document. It starts at -1 if the document began before this chunk."""
+    return (word & 0xFF) - 1, (word >> LAST_SHIFT) & 0xFF
+
+
+@triton.jit
+def reads_state(word: tl.tensor):
+    """Whether each token sees the state that enters the chunk."""
+    return (word & 0xFF) == 0
+
+
+@triton.jit
+def writes_state(word: tl.tensor, CHUNK: tl.constexpr):
+    """Whether each token reaches the state that leaves the chunk."""
+    return document(word)[1] == CHUNK - 1
+
+
+@triton.jit
+def carries_state(word: tl.tensor):
+    """1.0 if the state that enters the chunk also leaves it, else 0.0."""
+    return tl.min(tl.where(word & CHUNK_RESETS == 0, 1.0, 0.0))

@@ -1,0 +1,173 @@
+"""Portable RWKV7 kernels.
+
+    S_t = diag(exp(log_w_t)) S_{t-1} + b_t (a_t' S_{t-1}) + k_t v_t'        out_t = r_t' S_t
+
+For a mild chunk with incoming state S, let G be the running sum of log_w and g its last row:
+
+    R = r exp(G)    A = a exp(G - log_w)    K = k exp(-G)    B = b exp(-G)
+
+    Inv = (I - stril(A B'))^-1                  D  = exp(g) dS+
+    U   = Inv (A S + stril(A K') V)             dX = Inv' (B D + tril(R B')' dO)
+    O   = R S + tril(R K') V + tril(R B') U     dV = K D + tril(R K')' dO + stril(A K')' dX
+    S+  = exp(g) (S + K' V + B' U)              dS = D + R' dO + A' dX
+
+The two scans here walk one head and one block of V through time. rwkv7_gradients.py then takes the other
+gradients from what they saved. Matrix products round their operands to OPERAND: bf16, whose range exp(-G) needs,
+or float32.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .decay import is_query, levels, sibling
+from .factors import chunk_decay, level_factors, load_log_w, mild_factors
+from .packing import carries_state, document, reads_state, writes_state
+from .tiles import Columns, Rows, band, block_columns, chunk_rows, dot, in_band, load, matrix_rows, rows_where, store
+from .triangular import invert
+
+
+class Chunk(NamedTuple):
+    """What a chunk does to the state: S+ = after (before S + K' V + B' U). Scores are causal, within documents."""
+
+    R: tl.tensor
+    A: tl.tensor
+    K: tl.tensor
+    B: tl.tensor
+    ab: tl.tensor
+    ak: tl.tensor
+    rb: tl.tensor
+    rk: tl.tensor
+    before: tl.tensor
+    after: tl.tensor
+
+
+@triton.jit
+def load_decayed(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, factors: tl.tuple, OPERAND: tl.constexpr):
+    """R, A, K and B, from the factors for r, for a, and for both keys."""
+    r_ptr, _, k_ptr, _, a_ptr, b_ptr = input_ptrs
+    R, A = load(r_ptr, tokens, keys) * factors[0], load(a_ptr, tokens, keys) * factors[1]
+    K, B = load(k_ptr, tokens, keys) * factors[2], load(b_ptr, tokens, keys) * factors[2]
+    return R.to(OPERAND), A.to(OPERAND), K.to(OPERAND), B.to(OPERAND)
+
+
+@triton.jit
+def _scores(R: tl.tensor, A: tl.tensor, K: tl.tensor, B: tl.tensor):
+    return dot(A, B.T).to(A.dtype), dot(A, K.T).to(A.dtype), dot(R, B.T).to(A.dtype), dot(R, K.T).to(A.dtype)
+
+
+@triton.jit
+def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tensor, OPERAND: tl.constexpr):
+    CHUNK: tl.constexpr = word.shape[0]
+    i = tl.arange(0, CHUNK)
+    log_w, harsh = load_log_w(input_ptrs[1], tokens, keys)
+    decay = chunk_decay(log_w)
+    if harsh:
+        ab = tl.zeros([CHUNK, CHUNK], OPERAND)
+        ak, rb, rk = ab, ab, ab
+        for level in tl.range(levels(CHUNK) + 1, disable_licm=True):
+            half = CHUNK // 2 >> level
+            own, factor = level_factors(log_w, half, is_query(i, half), OPERAND)
+            scores = _scores(*load_decayed(input_ptrs, tokens, keys, (own, factor, factor), OPERAND))
+            paired = in_band(*sibling(i, half))
+            ab, ak = tl.where(paired, scores[0], ab), tl.where(paired, scores[1], ak)
+            rb, rk = tl.where(paired, scores[2], rb), tl.where(paired, scores[3], rk)
+        own, factor = level_factors(log_w, CHUNK, True, OPERAND)
+        leaving = level_factors(log_w, CHUNK, False, OPERAND)[1]
+        R, A, K, B = load_decayed(input_ptrs, tokens, keys, (own, factor, leaving), OPERAND)
+    else:
+        R, A, K, B = load_decayed(input_ptrs, tokens, keys, mild_factors(log_w, OPERAND), OPERAND)
+        ab, ak, rb, rk = _scores(R, A, K, B)
+    first, reads, writes = document(word)[0], reads_state(word), writes_state(word, CHUNK)
+    return Chunk(
+        rows_where(reads, R),
+        rows_where(reads, A),
+        rows_where(writes, K),
+        rows_where(writes, B),
+        band(ab, first, i - 1),
+        band(ak, first, i - 1),
+        band(rb, first, i),
+        band(rk, first, i),
+        tl.where(harsh, decay, 1.0)[:, None] * carries_state(word),
+        tl.where(harsh, 1.0, decay)[:, None],
+    )
+
+
+@triton.jit
+def rwkv7_forward(
+    input_ptrs: tl.tuple,  # r, log_w, k, v, a, b
+    packing_ptr: tl.tensor | None,
+    state_ptr: tl.tensor,  # initial on entry, final on exit
+    out_ptr: tl.tensor,
+    saved_ptrs: tl.tuple | None,  # each chunk's S, Inv and U, for the backward pass
+    T: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # at least K
+    BLOCK_V: tl.constexpr,
+    OPERAND: tl.constexpr,
+):
+    blocks, chunks = tl.cdiv(V, BLOCK_V), tl.cdiv(T, CHUNK)
+    head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    keys, values, square = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V), block_columns(0, CHUNK, CHUNK)
+    S = load(state_ptr, matrix_rows(head, keys.places, K), values)
+    for chunk in tl.range(chunks, disable_licm=True):
+        tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
+        c = _load_chunk(input_ptrs, tokens, keys, word, OPERAND)
+        v, rounded = load(input_ptrs[3], tokens, values).to(OPERAND), S.to(OPERAND)
+        X = dot(c.ak, v, dot(c.A, rounded)).to(OPERAND)
+        out = dot(c.rk, v, dot(c.R, rounded))
+        S = dot(c.K.T, v, c.before * S)
+        if saved_ptrs is not None:
+            store(saved_ptrs[0], matrix_rows(head * chunks + chunk, keys.places, K), values, rounded)
+        Inv = invert(c.ab)
+        U = dot(Inv, X).to(OPERAND)
+        store(out_ptr, tokens, values, dot(c.rb, U, out))
+        S = c.after * dot(c.B.T, U, S)
+        if saved_ptrs is not None:
+            store(saved_ptrs[2], tokens, values, U)
+            if block == 0:
+                store(saved_ptrs[1], matrix_rows(head * chunks + chunk, square.places, CHUNK), square, Inv)
+    store(state_ptr, matrix_rows(head, keys.places, K), values, S)
+
+
+@triton.jit
+def rwkv7_backward(
+    input_ptrs: tl.tuple,  # r, log_w, k, v, a, b
+    packing_ptr: tl.tensor | None,
+    invs_ptr: tl.tensor,
+    dout_ptr: tl.tensor,
+    dstate_ptr: tl.tensor,  # of the final state on entry, of the initial state on exit
+    dv_ptr: tl.tensor,
+    dstates_ptr: tl.tensor,  # each chunk's dS+
+    dx_ptr: tl.tensor,
+    T: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # at least K
+    BLOCK_V: tl.constexpr,
+    OPERAND: tl.constexpr,
+):
+    blocks, chunks = tl.cdiv(V, BLOCK_V), tl.cdiv(T, CHUNK)
+    head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    keys, values, square = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V), block_columns(0, CHUNK, CHUNK)
+    dS = load(dstate_ptr, matrix_rows(head, keys.places, K), values)
+    for step in tl.range(chunks, disable_licm=True):
+        chunk = chunks - 1 - step
+        store(dstates_ptr, matrix_rows(head * chunks + chunk, keys.places, K), values, dS)
+        tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
+        c = _load_chunk(input_ptrs, tokens, keys, word, OPERAND)
+        dO = load(dout_ptr, tokens, values).to(OPERAND)
+        Inv = load(invs_ptr, matrix_rows(head * chunks + chunk, square.places, CHUNK), square)
+        dS *= c.after
+        D = dS.to(OPERAND)
+        dX = dot(Inv.T, dot(c.rb.T, dO, dot(c.B, D)).to(OPERAND)).to(OPERAND)
+        store(dx_ptr, tokens, values, dX)
+        store(dv_ptr, tokens, values, dot(c.ak.T, dX, dot(c.rk.T, dO, dot(c.K, D))))
+        dS = dot(c.A.T, dX, dot(c.R.T, dO, c.before * dS))
+    store(dstate_ptr, matrix_rows(head, keys.places, K), values, dS)

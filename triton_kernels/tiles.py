@@ -1,0 +1,109 @@
+"""Addressing and matrix products for the portable kernels."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .packing import DELETED, LAST_SHIFT
+
+
+class Rows(NamedTuple):
+    """Some rows of a row-major matrix. Only `first` can pass 2^31."""
+
+    first: tl.tensor
+    offsets: tl.tensor
+    loaded: tl.tensor  # the others read as 0
+    stored: tl.tensor
+
+
+class Columns(NamedTuple):
+    """Some columns of a row-major matrix. Those past `width` read as 0."""
+
+    places: tl.tensor
+    width: tl.constexpr
+
+
+@triton.jit
+def _pointers(ptr: tl.tensor, rows: Rows, columns: Columns):
+    return ptr + rows.first * columns.width + (rows.offsets[:, None] * columns.width + columns.places[None, :])
+
+
+@triton.jit
+def load(ptr: tl.tensor, rows: Rows, columns: Columns):
+    inside = rows.loaded[:, None] & (columns.places < columns.width)[None, :]
+    return tl.load(_pointers(ptr, rows, columns), inside, 0.0)
+
+
+@triton.jit
+def store(ptr: tl.tensor, rows: Rows, columns: Columns, x: tl.tensor):
+    inside = rows.stored[:, None] & (columns.places < columns.width)[None, :]
+    tl.store(_pointers(ptr, rows, columns), x.to(ptr.dtype.element_ty), inside)
+
+
+@triton.jit
+def block_columns(block: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+    return Columns(block * BLOCK + tl.arange(0, BLOCK), WIDTH)
+
+
+@triton.jit
+def matrix_rows(matrix: tl.tensor, places: tl.tensor, HEIGHT: tl.constexpr):
+    """Rows of one matrix in a stack of them."""
+    return Rows(tl.cast(matrix, tl.int64) * HEIGHT, places, places < HEIGHT, places < HEIGHT)
+
+
+@triton.jit
+def chunk_rows(
+    packing_ptr: tl.tensor | None, head: tl.tensor, chunk: tl.tensor, T: tl.tensor, H: tl.constexpr, CHUNK: tl.constexpr
+):
+    """One head's rows of a chunk of [batch, T, H, width] arrays, and their packing words.
+
+    `head` counts through batch and H. Masked tokens and those past the end read as 0, which makes them inert.
+    """
+    i, row = tl.arange(0, CHUNK), tl.cast(head // H, tl.int64)
+    if packing_ptr is None:
+        word = tl.full([CHUNK], CHUNK - 1, tl.int32) << LAST_SHIFT
+    else:
+        word = tl.load(packing_ptr + (row * tl.cdiv(T, CHUNK) + chunk) * CHUNK + i)
+    exists = i < T - chunk * CHUNK
+    return Rows((row * T + chunk * CHUNK) * H + head % H, i * H, exists & (word & DELETED == 0), exists), word
+
+
+@triton.jit
+def dot(x: tl.tensor, y: tl.tensor, total: tl.tensor | None = None):
+    """total + x y, with x rounded to y's dtype. float32 operands keep their precision."""
+    return tl.dot(x.to(y.dtype), y, total, input_precision="tf32x3")
+
+
+@triton.jit
+def in_band(low: tl.tensor, high: tl.tensor):
+    j = tl.arange(0, low.shape[0])[None, :]
+    return (low[:, None] <= j) & (j <= high[:, None])
+
+
+@triton.jit
+def band(x: tl.tensor, low: tl.tensor, high: tl.tensor):
+    """x, zeroed outside the columns from `low` to `high` of each row."""
+    return tl.where(in_band(low, high), x, 0.0)
+
+
+@triton.jit
+def rows_where(kept: tl.tensor, x: tl.tensor):
+    return tl.where(kept[:, None], x, 0.0)
+
+
+@triton.jit
+def sum_rows(low: tl.tensor, high: tl.tensor, x: tl.tensor, OPERAND: tl.constexpr):
+    """For each token, the sum of x over its band of rows.
+
+    Tensor cores add x up in bf16 parts: 16 bits of it beside bf16 operands, all 24 beside float32 ones.
+    """
+    selector = in_band(low, high).to(tl.float32).to(tl.bfloat16)
+    total = tl.zeros(x.shape, tl.float32)
+    parts: tl.constexpr = 1 if x.dtype == tl.bfloat16 else 3 if OPERAND == tl.float32 else 2
+    rest = x.to(tl.float32)
+    for _ in tl.static_range(parts):
+        part = rest.to(tl.bfloat16)
+        total = tl.dot(selector, part, total)
+        rest -= part.to(tl.float32)
+    return total
