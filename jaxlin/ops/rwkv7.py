@@ -84,10 +84,9 @@ def _run(
         inputs = (scaled if implementation in ("xla", "reference") else scaled.astype(r.dtype), *inputs[1:])
     operands = (inputs, state, packing)
     operands = vary_like(operands, operands)
-    if implementation == "reference":
-        out, state = reference.rwkv7(*operands)
-    elif implementation == "xla":
-        out, state = xla.rwkv7(*operands)
+    if implementation in ("xla", "reference"):
+        out, state = (xla.rwkv7 if implementation == "xla" else reference.rwkv7)(*operands)
+        out = zero_masked(out, packing)  # already 0, but its cotangent may be NaN
     else:
         from jaxlin.triton import rwkv7 as kernels  # Triton is slow to import, and exists only on Linux
 

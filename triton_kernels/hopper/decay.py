@@ -7,28 +7,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..decay import MILD_LOG_W, beside, floored
-from .tiles import SIZE, Tile, done, get, more, ones, publish, put, shared_layout, start
+from . import ptx
+from .tiles import ROWS, SIZE, Tile, done, get, load, more, ones, pack, publish, put, start, tile, tiles, tr, unpack
 
 LOG2E = gl.constexpr(1.4426950408889634)
 
 
 @gluon.jit
-def parts(raw: Tile):
-    """The `W` that lives in the memory of the tile which log_w arrives in."""
-    if raw.dtype == gl.bfloat16:
-        return (raw,)
-    else:
-        pair = raw.reinterpret(gl.bfloat16, [2, SIZE, SIZE], shared_layout(16, 2))
-        return pair.index(0), pair.index(1)
+def log_w_tiles(memory: gl.shared_memory_descriptor, DTYPE: gl.constexpr):
+    """The tile that log_w arrives in, and the `W` that takes its place. They have tiles 0 and 1."""
+    return tile(memory, 0, DTYPE), tiles(memory, 0, DTYPE.primitive_bitwidth // 16)
 
 
 @gluon.jit
 def put_parts(tiles: gl.tuple, x: gl.tensor):
-    for n in gl.static_range(len(tiles)):
-        # Cutting bits off is cheaper than rounding, and the last part makes up for it.
-        part = x if n == len(tiles) - 1 else (x.to(gl.int32, bitcast=True) & -0x10000).to(gl.float32, bitcast=True)
-        put(tiles[n], part)
-        x -= part
+    high = pack(x)
+    put(tiles[0], high)
+    if len(tiles) > 1:
+        put(tiles[1], x - unpack(high))
     publish()
 
 
@@ -38,43 +34,46 @@ def get_parts(tiles: gl.tuple):
 
 
 @gluon.jit
+def _is_harsh(log_w: gl.tensor):
+    return gl.inline_asm(ptx.any_below, ("=r", "r", "f"), [log_w, gl.to_tensor(MILD_LOG_W)], gl.int32) != 0
+
+
+@gluon.jit
 def prepare(raw: Tile, W: gl.tuple):
     """Turn log_w as it arrived into `W`, and tell whether the chunk is harsh."""
-    log_w = get(raw)
-    harsh = gl.min(gl.min(log_w, 1), 0) < MILD_LOG_W
-    if harsh:
-        put_parts(W, floored(log_w))
-    elif len(W) > 1:
+    if len(W) == 1:
+        harsh = _is_harsh(load(raw))
+        if harsh:
+            put_parts(W, floored(get(raw)))
+    else:
+        log_w = floored(get(raw))
+        harsh = _is_harsh(pack(log_w))
         put_parts(W, log_w)
     return harsh
 
 
 @gluon.jit
-def start_sums(selector: gl.tensor, tiles: gl.tuple):
+def start_sums(low: gl.tensor | None, high: gl.tensor | None, tiles: gl.tuple):
+    """Start to sum each row's band of rows."""
+    selector = ones(low, high)
     total = start(selector, tiles[0])
     return total if len(tiles) == 1 else more(selector, tiles[1], total)
 
 
 @gluon.jit
-def log2_decay(W: gl.tuple, low: gl.tensor | None, high: gl.tensor | None):
-    """The decay over each row's band of tokens, as a logarithm to base 2."""
-    selector = ones(low, high)
-    return done((start_sums(selector, W), selector))[0] * LOG2E
-
-
-@gluon.jit
-def log2_running_and_total(W: gl.tuple, i: gl.tensor):
-    """The decay up to each token, and over the whole chunk (in every row)."""
-    lower, every = ones(None, i), ones(None, None)
-    running, total, _, _ = done((start_sums(lower, W), start_sums(every, W), lower, every))
-    return running * LOG2E, total * LOG2E
+def chunk_decay(W: gl.tuple):
+    """The decay over the whole chunk, for each row of the state."""
+    total = gl.zeros([SIZE], gl.float32, ROWS)
+    for n in gl.static_range(len(W)):
+        total += gl.inline_asm(ptx.row_sums, ("=f", "r"), [load(tr(W[n]))], total.type)
+    return gl.exp2(total * LOG2E)
 
 
 @gluon.jit
 def level_factor(W: gl.tuple, i: gl.tensor, half: gl.tensor, query: gl.tensor):
     """Each token's factor at one level of a harsh chunk, without its own decay. At most 1."""
     low, high = beside(i, half, query)
-    return gl.exp2(log2_decay(W, low, high))
+    return gl.exp2(done((start_sums(low, high, W),))[0] * LOG2E)
 
 
 @gluon.jit

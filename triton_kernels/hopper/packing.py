@@ -1,56 +1,90 @@
-"""Masks for packed documents. `word` is a column of ../packing.py's words, or None without packing."""
+"""Masks for packed documents. `words` is None without packing, and the masks then cost nothing."""
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..packing import CHUNK_DELETES, CHUNK_RESETS, DELETED, document, reads_state, writes_state
-from .tiles import ROWS, SIZE, band, keep_rows
+from ..packing import CHUNK_DELETES, DELETED, document, reads_state, writes_state
+from .tiles import SIZE, Operand, Tile, band, get, load, publish, put, row_index, rows_where, tr
+
+
+class Words(NamedTuple):
+    """A chunk's words of ../packing.py."""
+
+    rows: gl.tensor
+    first: gl.tensor
+    last: gl.tensor
 
 
 @gluon.jit
-def load_words(packing_ptr: gl.tensor, chunk: gl.tensor, chunks: gl.tensor):
-    """A chunk's words, and the first of them again as a scalar, to branch on its flags."""
-    first_ptr = packing_ptr + gl.minimum(gl.maximum(chunk, 0), chunks - 1) * SIZE
-    return gl.load(first_ptr + gl.arange(0, SIZE, ROWS))[:, None], gl.load(first_ptr)
+def load_words(packing_ptr: gl.tensor, chunk: gl.tensor, chunks: gl.tensor, H: gl.constexpr):
+    """Load these a chunk ahead, to hide the wait. Past either end they repeat."""
+    chunk = (gl.program_id(0) // H).to(gl.int64) * chunks + gl.minimum(gl.maximum(chunk, 0), chunks - 1)
+    first_ptr = packing_ptr + chunk * SIZE
+    rows = gl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [first_ptr + row_index()], gl.int32, False, 1)
+    return Words(rows, gl.load(first_ptr), gl.load(first_ptr + SIZE - 1))
 
 
 @gluon.jit
-def has_resets(flags: gl.tensor | None):
-    return False if flags is None else flags & CHUNK_RESETS != 0
-
-
-@gluon.jit
-def delete_masked(tiles: gl.tuple, word: gl.tensor | None, flags: gl.tensor | None):
+def delete_masked(tiles: gl.tuple, words: Words | None):
     """Zero the masked tokens' rows, which makes them inert."""
-    if word is not None:  # noqa: SIM102 (one test is at compile time, the other at run time)
-        if flags & CHUNK_DELETES != 0:
-            keep_rows(tiles, word & DELETED == 0)
+    if words is not None:  # noqa: SIM102 (one test is at compile time, the other at run time)
+        if words.first & CHUNK_DELETES != 0:
+            for n in gl.static_range(len(tiles)):
+                put(tiles[n], present(get(tiles[n]) if tiles[n].memory.dtype == gl.float32 else load(tiles[n]), words))
+            publish()
 
 
 @gluon.jit
-def present(x: gl.tensor, word: gl.tensor | None):
-    return x if word is None else gl.where(word & DELETED == 0, x, 0.0)
+def present(x: gl.tensor, words: Words | None):
+    return x if words is None else rows_where(words.rows & DELETED == 0, x)
 
 
 @gluon.jit
-def readers(x: gl.tensor, word: gl.tensor | None):
+def carried(factor: gl.tensor, words: Words | None):
+    """A factor on the incoming state, or 0 if the chunk resets it."""
+    return factor if words is None else gl.where(reads_state(words.last), factor, 0.0)
+
+
+@gluon.jit
+def _in_registers(x: Operand):
+    return load(x) if isinstance(x, Tile) else x
+
+
+@gluon.jit
+def readers(x: Operand, words: Words | None):
     """The rows of x that see the incoming state."""
-    return x if word is None else gl.where(reads_state(word), x, 0.0)
+    return x if words is None else rows_where(reads_state(words.rows), _in_registers(x))
 
 
 @gluon.jit
-def writers(x: gl.tensor, word: gl.tensor | None):
+def writers(x: Operand, words: Words | None):
     """The rows of x that reach the outgoing state."""
-    return x if word is None else gl.where(writes_state(word, SIZE), x, 0.0)
+    return x if words is None else rows_where(writes_state(words.rows, SIZE), _in_registers(x))
 
 
 @gluon.jit
-def up_to(x: gl.tensor, high: gl.tensor, word: gl.tensor | None):
+def tr_readers(x: Tile, words: Words | None):
+    if words is None:
+        return tr(x)
+    else:
+        last = gl.where(reads_state(words.first), document(words.first)[1], -1)
+        return band(load(tr(x)), None, row_index() * 0 + last)
+
+
+@gluon.jit
+def tr_writers(x: Tile, words: Words | None):
+    return tr(x) if words is None else band(load(tr(x)), row_index() * 0 + document(words.last)[0], None)
+
+
+@gluon.jit
+def up_to(x: gl.tensor, high: gl.tensor, words: Words | None):
     """In each row, the columns from the start of its document to `high`."""
-    return band(x, None if word is None else document(word)[0], high)
+    return band(x, None if words is None else document(words.rows)[0], high)
 
 
 @gluon.jit
-def on_from(x: gl.tensor, low: gl.tensor, word: gl.tensor | None):
+def on_from(x: gl.tensor, low: gl.tensor, words: Words | None):
     """In each row, the columns from `low` to the end of its document."""
-    return band(x, low, None if word is None else document(word)[1])
+    return band(x, low, None if words is None else document(words.rows)[1])

@@ -1,8 +1,9 @@
 """RWKV7's backward pass on Hopper: the forward kernel's walk in reverse, with all six gradients fused in.
 
-Tiles travel in three groups: `keys` = (R, K, A, B), `values` = (V, U, dO, Inv, St) and `work` = (Dt, dX, Spare).
-Each gradient leaves through a tile that is dead by then.
+../rwkv7.py and ../rwkv7_gradients.py give the formulas. Each gradient leaves through a tile that is dead by then.
 """
+
+from typing import NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -11,160 +12,156 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..decay import beside, is_query, sibling
 from ..packing import document
-from .decay import (
-    LOG2E,
-    get_parts,
-    level_factor,
-    log2_decay,
-    log2_running_and_total,
-    own_factor,
-    parts,
-    prepare,
-    put_parts,
-    start_sums,
-)
-from .packing import delete_masked, has_resets, load_words, on_from, present, readers, up_to, writers
-from .rwkv7_forward import harsh_scores, state_pointers
+from .copies import chunk_at, fetch, load_state, new_barrier, reclaim, send, store_state
+from .decay import LOG2E, chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, put_parts, start_sums
+from .packing import Words, carried, delete_masked, load_words, on_from, present, readers, tr_readers, up_to, writers
+from .rwkv7_forward import harsh_scores, mild_operands
 from .tiles import (
     COLUMNS,
     SIZE,
+    Operand,
     Tile,
     band,
-    column_index,
     done,
-    drain,
-    fetch,
+    filled,
     get,
-    left,
+    load,
     more,
-    new_barrier,
     ones,
+    pack,
     product,
     publish,
     put,
-    reclaim,
     row_index,
-    send,
+    rows_where,
     start,
     tile,
+    tiles,
+    allocate,
+    view,
     tr,
+    unpack,
     zeros,
 )
 
 
+class Tiles(NamedTuple):
+    W: gl.tuple
+    R: Tile
+    K: Tile
+    A: Tile
+    B: Tile
+    V: Tile
+    U: Tile
+    dO: Tile
+    Inv: Tile
+    S: Tile
+    D: Tile
+    dX: Tile
+    Spare: Tile
+    Entering: gl.shared_memory_descriptor  # a vector: what the incoming state adds to dlog_w
+
+
 @gluon.jit
-def solve(scores: gl.tuple, dU: gl.tensor, dV: gl.tensor, values: gl.tuple, work: gl.tuple):
-    """From the state's share of dU and dV, leave dX in its tile and return dV but for its last term."""
-    rb, rk = scores
-    _, _, dO, Inv, _ = values
-    _, dX, Spare = work
-    dU, dV, _, _ = done((more(rb, dO, dU), more(rk, dO, dV), rb, rk))
-    put(Spare, dU)
+def solve(t: Tiles, K: gl.tensor, B: gl.tensor, scores: gl.tuple, i: gl.tensor, words: Words | None):
+    """Leave dX in its tile, and start dV. `scores` are B R', K R' and K A'."""
+    rb, rk, ak = scores
+    dU = more(on_from(rb, i, words), t.dO, start(writers(B, words), t.D))
+    dV = more(on_from(rk, i, words), t.dO, start(writers(K, words), t.D))
+    put(t.Spare, done((dU,), 2)[0])
     publish()
-    put(dX, product(tr(Inv), Spare))
+    dX, dV = done((start(tr(t.Inv), t.Spare), dV))
+    put(t.dX, dX)
     publish()
-    return dV
+    return more(on_from(ak, i + 1, words), t.dX, dV)
 
 
 @gluon.jit
-def accumulate(z: gl.tensor, m1: gl.tensor, q1: Tile, m2: gl.tensor, q2: Tile):
-    return done((more(m2, q2, more(m1, q1, z)), m1, m2))[0]
+def start_scores(y: Tile, p1: Tile, p2: Tile):
+    return start(y, tr(p1)), start(y, tr(p2))
 
 
 @gluon.jit
-def key_gradient(y: Tile, keys: gl.tuple, values: gl.tuple, work: gl.tuple, i: gl.tensor, word: gl.tensor | None):
-    """dK from y = V, or dB from y = U, in a mild chunk."""
-    m1, m2, z = done((start(y, tr(values[2])), start(y, tr(work[1])), start(y, work[0])))
-    return accumulate(writers(z, word), on_from(m1, i, word), keys[0], on_from(m2, i + 1, word), keys[2])
+def start_key_gradient(t: Tiles, y: Tile, scores: gl.tuple, i: gl.tensor, words: Words | None):
+    """dK from y = V, or dB from y = U, and the scores y dO' and y dX'."""
+    m1, m2 = done(scores)
+    m1, m2 = on_from(m1, i, words), on_from(m2, i + 1, words)
+    return more(m2, t.A, more(m1, t.R, start(writers(y, words), tr(t.D))))
 
 
 @gluon.jit
-def query_terms(y: Tile, values: gl.tuple, last: gl.tensor, word: gl.tensor | None):
-    """The operands of dR from y = dO, or of dA from y = dX, in a mild chunk."""
-    V, U, _, _, St = values
-    m1, m2, z = done((start(y, tr(V)), start(y, tr(U)), start(y, St)))
-    return readers(z, word), up_to(m1, last, word), up_to(m2, last, word)
+def start_query_gradient(t: Tiles, y: Tile, scores: gl.tuple, last: gl.tensor, words: Words | None):
+    """dR from y = dO, or dA from y = dX, and the scores y V' and y U'."""
+    m1, m2 = done(scores)
+    m1, m2 = up_to(m1, last, words), up_to(m2, last, words)
+    return more(m2, t.B, more(m1, t.K, start(readers(y, words), tr(t.S))))
 
 
 @gluon.jit
-def harsh_gradient(
-    n: gl.tensor, dW: gl.tensor, W: gl.tuple, keys: gl.tuple, values: gl.tuple, work: gl.tuple, i: gl.tensor,
-    word: gl.tensor | None,
-):  # fmt: skip
+def harsh_gradient(t: Tiles, n: gl.tensor, dW: gl.tensor, i: gl.tensor, words: Words | None):
     """dk, db, dr or da, for n = 0 to 3, and dW with its share added. One loop serves all, to compile sooner."""
-    R, K, A, B = keys
-    V, U, dO, Q, St = values
-    Dt, dX, P = work
-    first, last = (i * 0 - 1, i * 0 + SIZE - 1) if word is None else document(word)
+    first, last = (i * 0 - 1, i * 0 + SIZE - 1) if words is None else document(words.rows)
     is_key, is_r = n < 2, n == 2
     if is_key:
-        x, y, state, p1, p2, q1, q2 = K, V, Dt, dO, dX, R, A
+        x, y, state, p1, p2, q1, q2 = t.K, t.V, t.D, t.dO, t.dX, t.R, t.A
         low1, low2, high, has_state = i, i + 1, last, last == SIZE - 1
     else:
-        x, y, state, p1, p2, q1, q2 = R, dO, St, V, U, K, B
+        x, y, state, p1, p2, q1, q2 = t.R, t.dO, t.S, t.V, t.U, t.K, t.B
         low1, low2, high, has_state = first, first, i - (n - 2), first < 0
     if n == 1:
-        x, y = B, U
+        x, y = t.B, t.U
     if n == 3:
-        x, y = A, dX
-    m1, m2, z = done((start(y, tr(p1)), start(y, tr(p2)), start(y, state)))
-    m1, m2, z = band(m1, low1, high), band(m2, low2, high), gl.where(has_state, z, 0.0)
+        x, y = t.A, t.dX
+    m1, m2 = done(start_scores(y, p1, p2))
+    m1, m2 = band(m1, low1, high), band(m2, low2, high)
 
-    gradient = zeros()
+    gradient, P, Q = zeros(), t.Spare, t.Inv
     reclaim()
     for level in tl.range(8, disable_licm=True):  # the state's level comes first, and has no pairs
         half = SIZE >> level
-        factor = level_factor(W, i, half, is_query(i + gl.where(is_key, 0, SIZE), half))
-        r_factor = factor * own_factor(W, half)
-        put(P, get(q1) * gl.where(is_key, r_factor, factor))
+        factor = level_factor(t.W, i, half, is_query(i + gl.where(is_key, 0, SIZE), half))
         put(Q, get(q2) * factor)
+        r_factor = factor * own_factor(t.W, half)
+        put(P, get(q1) * gl.where(is_key, r_factor, factor))
         factor = gl.where(is_r, r_factor, factor)
         publish()
-        pairs = sibling(i, half)
-        z = accumulate(z, band(m1, *pairs), P, band(m2, *pairs), Q) * factor
+        z, pairs = start(rows_where(has_state & (level == 0), load(y)), tr(state)), sibling(i, half)
+        z = done((more(band(m2, *pairs), Q, more(band(m1, *pairs), P, z)),))[0] * factor
         gradient += z
         put(P, z * get(x))
         publish()
         spanned = beside(i, half, is_key)
-        selector = ones(gl.where(is_r & (half > 0), i, spanned[0]), spanned[1])
-        dW = done((more(selector, P, dW), selector))[0]
-        z = zeros()
+        dW = done((more(ones(gl.where(is_r & (half > 0), i, spanned[0]), spanned[1]), P, dW),))[0]
     return gradient, dW
 
 
 @gluon.jit
-def harsh_chunk(
-    dstate: gl.tensor, W: gl.tuple, keys: gl.tuple, values: gl.tuple, work: gl.tuple, outputs: gl.tuple,
-    at: gl.tuple, i: gl.tensor, word: gl.tensor | None, flags: gl.tensor | None,
-):  # fmt: skip
-    R, K, A, B = keys
-    V, U, dO, Inv, St = values
-    Dt, dX, Spare = work
+def harsh_chunk(t: Tiles, dstate: gl.tensor, outputs: gl.tuple, at: gl.tuple, i: gl.tensor, words: Words | None):
     dr, _, dk, dv, da, db = outputs
     reclaim()
-    put(Dt, dstate)
-    _, ak, rb, rk = harsh_scores(keys, W, dX, Spare, i, True)
-    factor = writers(level_factor(W, i, SIZE, False), word)
-    dU, dV = product(left(get(B) * factor), tr(Dt)), product(left(get(K) * factor), tr(Dt))
-    dV = solve((on_from(rb, i, word), on_from(rk, i, word)), dU, dV, values, work)
+    put(t.D, dstate)
+    scores = harsh_scores(t.W, (t.R, t.K, t.A, t.B), t.dX, t.Spare, i, True)
+    factor = level_factor(t.W, i, SIZE, False)
+    dV = solve(t, pack(get(t.K) * factor), pack(get(t.B) * factor), (scores[2], scores[3], scores[1]), i, words)
+    dV = pack(done((dV,))[0])
 
-    dstate = gl.where(has_resets(flags), 0.0, dstate * gl.exp2(log2_decay(W, None, None)))
-    dW = readers(zeros() + gl.sum(get(St) * dstate, 0)[None, :], word)
-    factor = readers(level_factor(W, i, SIZE, True), word)
-    put(Inv, get(A) * factor)
-    put(Spare, get(R) * factor * own_factor(W, SIZE))
+    dstate *= carried(chunk_decay(t.W), words)[:, None]
+    t.Entering.store(gl.sum(get(t.S) * dstate, 1))
+    factor = readers(level_factor(t.W, i, SIZE, True), words)
+    put(t.Inv, get(t.A) * factor)
+    put(t.Spare, get(t.R) * factor * own_factor(t.W, SIZE))
     publish()
-    ak = on_from(ak, i + 1, word)
-    dstate, dV, _ = done((more(tr(dX), Inv, more(tr(dO), Spare, dstate)), more(ak, dX, dV), ak))
-    send(dv, at, Spare, dV)
+    dstate = done((more(tr(t.Inv), t.dX, more(tr(t.Spare), t.dO, dstate)),))[0]
+    send(dv, at, t.Spare, dV)
 
+    dW = zeros() + t.Entering.load(COLUMNS)[None, :]
     for n in tl.range(4, disable_licm=True):
-        gradient, dW = harsh_gradient(n, dW, W, keys, values, work, i, word)
-        put(Spare, gradient)
+        gradient, dW = harsh_gradient(t, n, dW, i, words)
+        put(t.Spare, gradient)
         publish()
         for m in gl.static_range(4):
             if n == m:
-                tma.async_store((dk, db, dr, da)[m], at, Spare)
+                tma.async_store((dk, db, dr, da)[m], at, view(t.Spare))
     reclaim()
     return dstate, dW
 
@@ -173,7 +170,7 @@ def harsh_chunk(
 def rwkv7_backward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     packing_ptr: gl.tensor | None,
-    saved: gl.tuple,  # descriptors of each chunk's S', Inv and U
+    saved: gl.tuple,  # descriptors of each chunk's S, Inv and U
     dout: tma.tensor_descriptor,
     dstate_ptr: gl.tensor,  # of the final state on entry, of the initial state on exit
     outputs: gl.tuple,  # descriptors of the inputs' gradients
@@ -183,93 +180,88 @@ def rwkv7_backward(
 ):
     r, log_w, k, v, a, b = inputs
     dr, dlog_w, dk, dv, da, db = outputs
-    dstate = gl.load(state_pointers(dstate_ptr))
-    row, column = gl.program_id(0) // H, gl.program_id(0) % H * SIZE
-    Wraw, R, K, A, B = tile(log_w.dtype), tile(), tile(), tile(), tile()
-    V, U, dO, Inv, St = tile(), tile(), tile(), tile(), tile()
-    dWout, dX = tile(log_w.dtype), tile()
-    Dt, Spare = parts(dWout) if log_w.dtype == gl.float32 else (tile(), dWout)
+    dstate = load_state(dstate_ptr)
+    memory = allocate()
+    Wraw, W = log_w_tiles(memory, log_w.dtype)
+    D, Spare, dX, R, K, A, B, V, U, dO, Inv, S = tiles(memory, 2, 12)
+    dWout = tile(memory, 2, gl.float32) if log_w.dtype == gl.float32 else Spare
     Entering = gl.allocate_shared_memory(gl.float32, [SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    W, keys, values, work = parts(Wraw), (R, K, A, B), (V, U, dO, Inv, St), (Dt, dX, Spare)
-    key_sources, key_tiles = (log_w, r, k, a, b), (Wraw, R, K, A, B)
-    value_sources = (v, saved[2], dout, saved[1], saved[0])
-    ready = new_barrier(2)
-    fetch(key_sources, key_tiles, (row, (chunks - 1) * SIZE, column), ready, True)
-    fetch(value_sources, values, (row, (chunks - 1) * SIZE, column), ready, True)
+    t = Tiles(W, R, K, A, B, V, U, dO, Inv, S, D, dX, Spare, Entering)
+    key_sources, key_tiles, keys_ready = (log_w, r, k, a, b), (Wraw, R, K, A, B), new_barrier()
+    value_sources, value_tiles, values_ready = (dout, v) + saved, (dO, V, S, Inv, U), new_barrier()
+    fetch(key_sources, key_tiles, chunk_at(chunks - 1, H), keys_ready, True)
+    fetch(value_sources, value_tiles, chunk_at(chunks - 1, H), values_ready, True)
     if packing_ptr is not None:
-        packing_ptr += row.to(gl.int64) * chunks * SIZE
-        coming = load_words(packing_ptr, chunks - 1, chunks)
+        coming = load_words(packing_ptr, chunks - 1, chunks, H)
 
     for step in tl.range(chunks, disable_licm=True):
-        chunk, z = chunks - 1 - step, zero * step
-        i, at, earlier = row_index() + z, (row, chunk * SIZE, column), (row, (chunk - 1) * SIZE, column)
-        word, flags = None, None
+        chunk, z, words = chunks - 1 - step, zero * step, None
+        i, at, earlier = row_index() + z, chunk_at(chunk, H), chunk_at(chunk - 1, H)
         if packing_ptr is not None:
-            word, flags = coming
-            coming = load_words(packing_ptr, chunk - 1, chunks)
-        mbarrier.wait(ready, step & 1)
-        delete_masked((Wraw, R, K, A, B, V, dO), word, flags)
+            words, coming = coming, load_words(packing_ptr, chunk - 1, chunks, H)
+        mbarrier.wait(keys_ready, step & 1)
+        delete_masked(key_tiles, words)
 
-        if prepare(Wraw, W):
-            dstate, dW = harsh_chunk(dstate, W, keys, values, work, outputs, at, i, word, flags)
-            fetch(key_sources, key_tiles, earlier, ready, chunk > 0)
-            fetch(value_sources, values, earlier, ready, chunk > 0)
+        if prepare(Wraw, t.W):
+            mbarrier.wait(values_ready, step & 1)
+            delete_masked((V, dO), words)
+            dstate, dW = harsh_chunk(t, dstate, outputs, at, i, words)
+            fetch(key_sources, key_tiles, earlier, keys_ready, chunk > 0)
+            fetch(value_sources, value_tiles, earlier, values_ready, chunk > 0)
         else:
-            G, total = log2_running_and_total(W, i)
-            dstate *= gl.exp2(total)
-            growth = gl.exp2(-G)
-            put(B, get(B) * growth)
-            put(K, get(K) * growth)
-            put(R, get(R) * gl.exp2(G))
-            put(A, get(A) * gl.exp2(G - get_parts(W) * LOG2E))
+            G = start_sums(None, i, t.W)
+            dstate *= chunk_decay(t.W)[:, None]
+            operands = mild_operands(done((G,))[0], t.W, (R, K, A, B))
+            for n in gl.static_range(4):
+                put((R, K, A, B)[n], operands[n])
             reclaim()
-            put(Dt, dstate)
+            put(D, dstate)
             publish()
+            _, k_packed, _, b_packed = operands
+            rb, rk, ak = done((start(b_packed, tr(R)), start(k_packed, tr(R)), start(k_packed, tr(A))))
+            scores = pack(rb), pack(rk), pack(ak)
+            dstate = carried(dstate, words)
+            mbarrier.wait(values_ready, step & 1)
+            delete_masked((V, dO), words)
+            dV = solve(t, k_packed, b_packed, scores, i, words)
+            dV, dstate = done((dV, more(tr_readers(A, words), dX, more(tr_readers(R, words), dO, dstate))))
 
-            rb, rk, ak = done((start(B, tr(R)), start(K, tr(R)), start(K, tr(A))))
-            dU, dV = start(B, tr(Dt)), start(K, tr(Dt))
-            rb, rk, ak = on_from(rb, i, word), on_from(rk, i, word), on_from(ak, i + 1, word)
-            dU, dV = done((dU, dV))
-            dV = solve((rb, rk), writers(dU, word), writers(dV, word), values, work)
-            reading = R, A
-            if has_resets(flags):
-                put(Spare, readers(get(R), word))
-                put(Inv, readers(get(A), word))
-                publish()
-                reading, dstate = (Spare, Inv), zeros()
-            dstate, dV, _ = done((more(tr(dX), reading[1], more(tr(dO), reading[0], dstate)), more(ak, dX, dV), ak))
+            # While one gradient is scaled and sent, the tensor cores form the next one's scores.
+            coming_scores = start_scores(V, dO, dX)
             send(dv, at, Inv, dV)
-            Entering.store(gl.sum(get(St) * dstate, 0))
-
-            # G is recomputed for each pair of gradients, to save 32 registers.
-            dK = key_gradient(V, keys, values, work, i + z, word)
+            Entering.store(gl.sum(get(S) * dstate, 1))
+            dK = start_key_gradient(t, V, coming_scores, i + z, words)
+            dK, G = done((dK, start_sums(None, i + z * 2, t.W)))  # G is recomputed, to save 32 registers
+            coming_scores = start_scores(U, dO, dX)
+            growth = gl.exp2(G * -LOG2E)
             dG = gl.fma(get(K), dK, z.to(gl.float32))  # a plain product is deferred, which keeps dK alive
-            growth = gl.exp2(-log2_decay(W, None, i + z * 2))
             send(dk, at, Spare, dK * growth)
-            dB = key_gradient(U, keys, values, work, i + z * 3, word)
+            dB = done((start_key_gradient(t, U, coming_scores, i + z * 3, words),))[0]
+            coming_scores = start_scores(dO, V, U)
             dG += get(B) * dB
-            send(db, at, Dt, dB * growth)
-
-            dR, m1, m2 = query_terms(dO, values, i + z * 4, word)
-            dR = accumulate(dR, m1, K, m2, B)
+            send(db, at, D, dB * growth)
+            dR = start_query_gradient(t, dO, coming_scores, i + z * 4, words)
+            dR, G = done((dR, start_sums(None, i + z * 5, t.W)))
+            coming_scores = start_scores(dX, V, U)
+            G *= LOG2E
             dG -= get(R) * dR
-            G = log2_decay(W, None, i + z * 5)
-            reclaim()
+            reclaim(1)
             send(dr, at, Spare, dR * gl.exp2(G))
-            dA, m1, m2 = query_terms(dX, values, i - 1 + z * 6, word)
-            fetch(value_sources, values, earlier, ready, chunk > 0)
-            dA = accumulate(dA, m1, K, m2, B)
-            own = get(A) * dA
-            reclaim()
-            send(da, at, dX, dA * gl.exp2(G - get_parts(W) * LOG2E))
-            fetch(key_sources, key_tiles, earlier, ready, chunk > 0)
+            dA = start_query_gradient(t, dX, coming_scores, i - 1 + z * 6, words)
+            factor, a_packed = gl.exp2(G - get_parts(t.W) * LOG2E), load(A)
+            dA = done((dA,))[0]
+            fetch(key_sources, key_tiles, earlier, keys_ready, chunk > 0)
+            fetch(value_sources, value_tiles, earlier, values_ready, chunk > 0)
+            own = unpack(a_packed) * dA
+            send(da, at, dX, dA * factor)
 
             # The terms of dG nearly cancel, so it is summed as a high and a low bf16 part.
-            put_parts((Dt, Spare), dG - own)
-            selector = up_to((zeros() + 1.0).to(gl.bfloat16), i - 1 + z * 7, word)
-            dW = readers(Entering.load(COLUMNS)[None, :], word) - own
-            dW = done((more(selector, Spare, more(selector, Dt, dW)), selector))[0]
-        send(dlog_w, at, dWout, present(dW, word))
+            reclaim(1)
+            put_parts((D, Spare), dG - own)
+            selector = up_to(filled(0x3F803F80), i - 1 + z * 7, words)
+            dW = readers(Entering.load(COLUMNS)[None, :] + zeros(), words) - own
+            dW = done((more(selector, Spare, more(selector, D, dW)),))[0]
+        send(dlog_w, at, dWout, present(dW, words))
 
-    drain((Wraw, R, K, A, B, V, U, dO, Inv, St, dWout, dX))
-    gl.store(state_pointers(dstate_ptr), dstate)
+    reclaim()
+    store_state(dstate_ptr, dstate)

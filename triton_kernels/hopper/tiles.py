@@ -1,28 +1,54 @@
 """64 x 64 tiles for one warpgroup: in shared memory, in registers, and through the tensor cores.
 
-Values in registers are float32 accumulators or bf16 left operands. Tiles in shared memory are bf16.
-Tensors arrive as descriptors of [rows, tokens, heads * 64] arrays with [1, 64, 64] blocks; the copy engine
-reads zeros past the last token and writes nothing there.
+Shared memory holds bf16. Registers hold float32, or bf16 *packed* in pairs into int32. A vector has one value a row.
+
+The compiler does not see these accesses, so it adds no barriers. Two rules stand in for them: `publish` after
+writing tiles, and `done` before overwriting one that a product reads. A warp reads and writes only its own 16 rows
+of a tile that is not transposed, which needs neither.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from . import ptx
 
 SIZE = gl.constexpr(64)
-ACCUMULATOR = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 16]))
-LEFT = gl.constexpr(gl.DotOperandLayout(operand_index=0, parent=ACCUMULATOR.value, k_width=2))
-ROWS = gl.constexpr(gl.SliceLayout(1, ACCUMULATOR.value))
-COLUMNS = gl.constexpr(gl.SliceLayout(0, ACCUMULATOR.value))
 
-Tile = gl.shared_memory_descriptor
-Operand = gl.base_value  # a Tile, or a tensor from `left` or `band`
+TILES = gl.constexpr(14)  # with no more, two programs share a multiprocessor and hide each other's waits
+
+
+@gluon.aggregate
+class Tile:
+    """One of a program's tiles. They share one allocation, so that their addresses differ by constants."""
+
+    memory: gl.shared_memory_descriptor
+    index: gl.tensor
+    transposed: gl.constexpr
+
+
+Operand = gl.base_value  # a Tile or a packed tensor
+
+
+@gluon.constexpr_function
+def registers(width: int, packed: bool) -> gl.distributed_type:
+    """The type of 64 rows of this width, spread over the threads as the tensor cores want them."""
+    pair = 1 if packed else 2
+    groups = [[0, 4 * pair << n] for n in range((width // 16).bit_length())]
+    shape = [64, width // 2 * pair]
+    layout = gl.DistributedLinearLayout(
+        reg_bases=[[8, 0], *groups] if packed else [[0, 1], [8, 0], *groups],
+        lane_bases=[[0, pair], [0, 2 * pair], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=shape,
+    )
+    return gl.distributed_type(gl.int32 if packed else gl.float32, shape, layout)
+
+
+FLOATS, PACKED = gl.constexpr(registers(64, False).layout), gl.constexpr(registers(64, True).layout)
+ROWS, COLUMNS = gl.constexpr(gl.SliceLayout(1, FLOATS.value)), gl.constexpr(gl.SliceLayout(0, FLOATS.value))
+THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.constexpr_function
@@ -31,164 +57,184 @@ def shared_layout(bits: int, rank: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.jit
-def tile(DTYPE: gl.constexpr = gl.bfloat16):
-    return gl.allocate_shared_memory(DTYPE, [SIZE, SIZE], shared_layout(DTYPE.primitive_bitwidth, 2))
+def allocate():
+    return gl.allocate_shared_memory(gl.bfloat16, [TILES, SIZE, SIZE], shared_layout(16, 2))
+
+
+@gluon.jit
+def tile(memory: gl.shared_memory_descriptor, N: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16):
+    """Tile N. A float32 tile takes up tile N + 1 too, and N must be even."""
+    if DTYPE == gl.float32:
+        return Tile(memory.reinterpret(DTYPE, [TILES // 2, SIZE, SIZE], shared_layout(32, 2)), gl.to_tensor(N // 2), False)
+    else:
+        return Tile(memory, gl.to_tensor(N), False)
+
+
+@gluon.jit
+def tiles(memory: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.constexpr):
+    result = ()
+    for n in gl.static_range(FIRST, FIRST + COUNT):
+        result += (tile(memory, n),)
+    return result
+
+
+@gluon.jit
+def view(x: Tile):
+    return x.memory.index(x.index)
+
+
+@gluon.jit
+def tr(x: Tile):
+    return Tile(x.memory, x.index, not x.transposed)
 
 
 @gluon.jit
 def row_index():
-    return gl.arange(0, SIZE, ROWS)[:, None]
+    return gl.arange(0, SIZE, ROWS)
 
 
 @gluon.jit
-def column_index():
-    return gl.arange(0, SIZE, COLUMNS)[None, :]
-
-
-# Between global and shared memory.
-
-
-@gluon.jit
-def new_barrier(FETCHES: gl.constexpr = 1):
-    barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(barrier, count=FETCHES)
-    return barrier
-
-
-@gluon.constexpr_function
-def _bytes(descriptors: gl.tuple_type) -> int:
-    return sum(descriptor.block_type.nbytes for descriptor in descriptors.types)
+def first_column():
+    """The first of the columns that this thread holds."""
+    return gl.inline_asm("mov.u32 $0, %tid.x; mov.u32 $1, %tid.x;", ("=r",), [], row_index().type, is_pure=True) % 4 * 2
 
 
 @gluon.jit
-def fetch(descriptors: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: Tile, wanted: gl.tensor):
-    """Start to copy one block of each descriptor to its tile; `barrier` flips when all have come."""
-    mbarrier.expect(barrier, _bytes(descriptors.type), pred=wanted)
-    for n in gl.static_range(len(descriptors)):
-        tma.async_load(descriptors[n], at, barrier, tiles[n], pred=wanted)
+def zeros():
+    return gl.zeros([SIZE, SIZE], gl.float32, FLOATS)
 
 
 @gluon.jit
-def send(descriptor: tma.tensor_descriptor, at: gl.tuple, staging: Tile, x: gl.tensor):
-    """Start to store x through `staging`, which stays busy until `reclaim`."""
-    put(staging, x)
-    publish()
-    tma.async_store(descriptor, at, staging)
+def filled(PAIR: gl.constexpr):
+    return gl.full([SIZE, SIZE // 2], PAIR, gl.int32, PACKED)
 
 
 @gluon.jit
-def reclaim():
-    """Wait until every staging tile may be written again."""
-    tma.store_wait(0)
-    gl.barrier()
-
-
-@gluon.jit
-def drain(tiles: gl.tuple):
-    """Wait for the last stores. Until then the compiler may not overlay any two of these tiles."""
-    tma.store_wait(0)
-    for n in gl.static_range(len(tiles)):
-        tiles[n]._keep_alive()
+def as_column(vector: gl.tensor, like: gl.tensor):
+    """A vector, ready to broadcast along the rows of `like`."""
+    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 # Between shared memory and registers.
 
 
 @gluon.jit
+def pack(x: gl.tensor):
+    return x if x.dtype == gl.int32 else gl.inline_asm(ptx.pack, ("=&r", "f"), [x], registers(x.shape[1], True))
+
+
+@gluon.jit
+def unpack(x: gl.tensor):
+    return gl.inline_asm(ptx.unpack, ("=&f", "r"), [x], registers(SIZE, False))
+
+
+@gluon.jit
+def _swizzled_offset(TRANSPOSED: gl.constexpr):
+    """Where the 16 bytes start that this thread names in its warp's first `ldmatrix` or `stmatrix`."""
+    thread = gl.arange(0, 128, THREADS)
+    warp, lower, right = thread >> 5, thread >> 3 & 1, thread >> 4 & 1
+    row = (thread & 7) + (8 * right if TRANSPOSED else 8 * lower + 16 * warp)
+    return 128 * row + 16 * ((2 * warp + lower if TRANSPOSED else right) ^ (thread & 7))
+
+
+@gluon.jit
+def load(source: Tile):
+    """A tile, packed."""
+    operands = source.memory, source.index, _swizzled_offset(source.transposed)
+    return gl.inline_asm(ptx.move_matrices(True, source.transposed), ("=&r", "r", "r", "r"), operands, registers(SIZE, True))
+
+
+@gluon.jit
 def get(source: Tile):
-    return source.load(ACCUMULATOR).to(gl.float32)
+    """A tile, in float32."""
+    return view(source).load(FLOATS) if source.memory.dtype == gl.float32 else unpack(load(source))
 
 
 @gluon.jit
 def put(target: Tile, x: gl.tensor):
-    target.store(x.to(target.dtype))
+    if target.memory.dtype == gl.float32:
+        view(target).store(x)
+    else:
+        operands = pack(x), target.memory, target.index, _swizzled_offset(False)
+        gl.inline_asm(ptx.move_matrices(False, False), ("r", "r", "r", "r"), operands)
 
 
 @gluon.jit
 def publish():
-    """Show what every thread has put to the tensor cores and the copy engine."""
+    """Show what every thread has put to the others, the tensor cores and the copy engine."""
     fence_async_shared()
     gl.barrier()
 
 
-@gluon.jit
-def keep_rows(tiles: gl.tuple, kept: gl.tensor):
-    """Zero the other rows of each tile, whatever they hold."""
-    for n in gl.static_range(len(tiles)):
-        tiles[n].store(gl.where(kept, tiles[n].load(ACCUMULATOR), 0.0))
-    publish()
-
-
-# Matrix products. They run in the background from `start` to `done`.
+# Matrix products. They run in the background, in order, from `start` or `more` until `done`.
 
 
 @gluon.jit
-def tr(x: Tile):
-    return x.permute((1, 0))
-
-
-@gluon.jit
-def zeros():
-    return gl.zeros([SIZE, SIZE], gl.float32, ACCUMULATOR)
-
-
-@gluon.jit
-def left(x: gl.tensor):
-    return gl.convert_layout(x.to(gl.bfloat16), LEFT)
+def _multiply(x: Operand, y: Tile, totals: gl.tuple):
+    left = x.index if isinstance(x, Tile) else x
+    transposed: gl.constexpr = x.transposed if isinstance(x, Tile) else None
+    form: gl.constexpr = ptx.wgmma(len(totals), transposed, y.transposed)
+    return gl.inline_asm(form[0], form[1], totals + (left, y.index, y.memory), registers(SIZE, False))
 
 
 @gluon.jit
 def start(x: Operand, y: Tile):
-    return warpgroup_mma(x, y, zeros(), use_acc=False, is_async=True)
+    """x y."""
+    return _multiply(x, y, ())
 
 
 @gluon.jit
 def more(x: Operand, y: Tile, total: gl.tensor):
-    return warpgroup_mma(x, y, total, is_async=True)
+    """total + x y."""
+    return _multiply(x, y, (total,))
 
 
 @gluon.jit
-def done(values: gl.tuple):
-    """Wait for every product. Left operands in registers must be listed too, to keep them alive."""
-    return warpgroup_mma_wait(0, deps=values)
+def done(totals: gl.tuple, PENDING: gl.constexpr = 0):
+    """Wait, in every warp, for all but the last PENDING products. `totals` may be read from here on."""
+    types: gl.constexpr = _repeated(registers(SIZE, False), len(totals))
+    totals = gl.inline_asm(ptx.wait(PENDING), ptx.tied(32 * len(totals)), totals, types)
+    gl.barrier()
+    return totals
+
+
+@gluon.constexpr_function
+def _repeated(x: gl.base_type, count: int) -> list[gl.base_type]:
+    return [x] * count
 
 
 @gluon.jit
 def product(x: Operand, y: Tile):
-    return warpgroup_mma(x, y, zeros(), use_acc=False)
+    return done((start(x, y),))[0]
 
 
 # Masks.
 
 
-@gluon.constexpr_function
-def _band_asm(source_bits: int, has_low: bool, has_high: bool) -> tuple[str, str]:
-    low, high, column, source = "$1", "$2", "$3", "$4"
-    lines = [f"cvt.rn.bf16x2.f32 x, $5, {source};" if source_bits == 32 else f"mov.b32 x, {source};"]
-    for wanted, test, bound in (has_low, "ge", low), (has_high, "le", high):
-        if wanted:
-            lines.append(f"set.{test}.u32.bf16x2 m, {column}, {bound}; and.b32 x, x, m;")
-    return "{ .reg .b32 m, x; " + " ".join(lines) + " mov.b32 $0, x; }", "=r" + ",r" * (3 + source_bits // 16)
+@gluon.jit
+def _bound(column: gl.tensor):
+    """A column of each row as ptx.band compares it: twice, as a normal bf16 number, less the thread's first."""
+    return (column - first_column() + 0x4000) * 0x10001
 
 
 @gluon.jit
 def band(x: gl.tensor, low: gl.tensor | None, high: gl.tensor | None):
-    """x as a left operand, zeroed outside the columns from `low` to `high` of each row. None is no bound.
-
-    Indices are compared two at a time, as bf16 patterns: adding 0x4000 makes them normal numbers. Taking out
-    the bits of the column that depend on the thread leaves a constant, so columns occupy no registers.
-    """
-    j = column_index()
-    offset = 0x4000 - (j & 6)
-    column = (j + offset).to(gl.int16)
-    lows = column if low is None else (low + offset).to(gl.int16)
-    highs = column if high is None else (high + offset).to(gl.int16)
-    asm: gl.constexpr = _band_asm(x.dtype.primitive_bitwidth, low is not None, high is not None)
-    x = gl.convert_layout(x, ACCUMULATOR, assert_trivial=True)
-    return left(gl.inline_asm_elementwise(asm[0], asm[1], [lows, highs, column, x], gl.bfloat16, True, 2))
+    """x, packed, and zeroed outside the columns from `low` to `high` of each row. None is no bound."""
+    x = pack(x)
+    if low is None:
+        return gl.inline_asm(ptx.band(x.shape[1] // 2, "le"), ("=&r", "r", "r"), [x, _bound(high)], x.type)
+    elif high is None:
+        return gl.inline_asm(ptx.band(x.shape[1] // 2, "ge"), ("=&r", "r", "r"), [x, _bound(low)], x.type)
+    else:
+        return gl.inline_asm(ptx.band(x.shape[1] // 2, "ge", "le"), ("=&r", "r", "r", "r"), [x, _bound(low), _bound(high)], x.type)
 
 
 @gluon.jit
 def ones(low: gl.tensor | None, high: gl.tensor | None):
     """The 0/1 matrix of a band: a product with it sums those rows."""
-    return band(gl.full([SIZE, SIZE], 1.0, gl.bfloat16, ACCUMULATOR), low, high)
+    return band(filled(0x3F803F80), low, high)
+
+
+@gluon.jit
+def rows_where(kept: gl.tensor, x: gl.tensor):
+    return gl.where(as_column(kept, x), x, 0)

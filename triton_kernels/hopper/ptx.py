@@ -1,0 +1,163 @@
+"""The PTX behind tiles.py. Each function returns the text for `gl.inline_asm`, given the operands' names.
+
+Gluon's own `warpgroup_mma` would do, but the compiler then holds every matrix descriptor in registers for the
+whole kernel and spills; bf16 tensors also take a register an element across branches. Spills decide the speed
+of these kernels, and whole-tile instructions compile several times sooner as well.
+
+A float32 tile has, for each 8 columns, two registers in one row and two in the row 8 below. A packed tile has
+one register for each such pair.
+"""
+
+from collections.abc import Iterable
+
+from triton.experimental import gluon
+
+type Operands = tuple[tuple[str, ...], ...]
+
+
+@gluon.constexpr_function
+def _operands(*counts: int) -> Operands:
+    return tuple(tuple(f"${sum(counts[:group]) + n}" for n in range(count)) for group, count in enumerate(counts))
+
+
+@gluon.constexpr_function
+def _scope(declarations: str, lines: Iterable[str]) -> str:
+    return "{\n" + declarations + "\n" + "\n".join(lines) + "\n}"
+
+
+@gluon.constexpr_function
+def _vector(registers: Iterable[str]) -> str:
+    return "{" + ", ".join(registers) + "}"
+
+
+@gluon.constexpr_function
+def tied(outputs: int) -> str:
+    """Constraints for float32 outputs that start as the first inputs."""
+    return ",".join(["=f"] * outputs + [str(n) for n in range(outputs)])
+
+
+@gluon.constexpr_function
+def pack(outputs: Operands, inputs: Operands) -> str:
+    (packed,), (x,) = outputs, inputs
+    return "\n".join(f"cvt.rn.bf16x2.f32 {p}, {x[2 * n + 1]}, {x[2 * n]};" for n, p in enumerate(packed))
+
+
+@gluon.constexpr_function
+def unpack(outputs: Operands, inputs: Operands) -> str:
+    (x,), (packed,) = outputs, inputs
+    return "\n".join(f"shl.b32 {x[2 * n]}, {p}, 16; and.b32 {x[2 * n + 1]}, {p}, 0xffff0000;" for n, p in enumerate(packed))
+
+
+@gluon.constexpr_function
+def band(width: int, *tests: str) -> str:
+    """Keep the columns that pass each test against its bound, two columns an instruction."""
+    kept, x, *bounds = _operands(width, width, *[2] * len(tests))
+    lines = []
+    for n, register in enumerate(kept):
+        lines.append(f"mov.b32 {register}, {x[n]}; mov.b32 columns, {0x40014000 + 0x10001 * 8 * (n // 2)};")
+        for test, bound in zip(tests, bounds, strict=True):
+            lines.append(f"set.{test}.u32.bf16x2 mask, columns, {bound[n % 2]}; and.b32 {register}, {register}, mask;")
+    return _scope(".reg .b32 columns, mask;", lines)
+
+
+@gluon.constexpr_function
+def move_matrices(loads: bool, transposed: bool) -> str:
+    """Load or store a warp's 16 rows, 16 columns at a time."""
+    packed, (memory, index, offset) = _operands(16, 3)
+    form, lines = f"sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16", []
+    for n in range(4):
+        four = _vector(packed[4 * n : 4 * n + 4])
+        lines.append(f"add.u32 at, {offset}, {2048 * n};" if transposed else f"xor.b32 at, {offset}, {32 * n};")
+        lines.append(f"add.u32 at, at, {memory}; mad.lo.u32 at, {index}, 8192, at;")
+        lines.append(f"ldmatrix.{form} {four}, [at];" if loads else f"stmatrix.{form} [at], {four};")
+    return _scope(".reg .b32 at;", lines)
+
+
+@gluon.constexpr_function
+def move_floats(loads: bool) -> str:
+    """Load or store a float32 tile in global memory, given this thread's first address in each of its rows."""
+    x, rows = _operands(32, 2)
+    pairs = [(_vector(x[2 * n : 2 * n + 2]), f"[{rows[n % 2]} + {32 * (n // 2)}]") for n in range(16)]
+    return "\n".join(f"ld.global.v2.f32 {p}, {at};" if loads else f"st.global.v2.f32 {at}, {p};" for p, at in pairs)
+
+
+@gluon.constexpr_function
+def _descriptor(name: str, index: str, by_rows: bool, step: int) -> str:
+    """Describe 16 rows or columns of a tile, in units of 16 bytes. The high word: 128-byte swizzle, 8 rows in 64."""
+    return f"mad.lo.u32 low, {index}, 512, {(128 if by_rows else 2) * step}; add.u32 low, low, base; mov.b64 {name}, {{low, 0x40000040}};"
+
+
+@gluon.constexpr_function
+def wgmma(accumulates: bool, x_transposed: bool | None, y_transposed: bool) -> tuple[str, str]:
+    """Start a 64 x 64 x 64 product, with its constraints. `x_transposed` is None for an x in registers."""
+    x_operands = 16 if x_transposed is None else 1
+    total, _, x, (y, memory) = _operands(32, 32 * accumulates, x_operands, 2)
+    lines = ["mov.b32 base, 64;", "wgmma.fence.sync.aligned;"]
+    for n in range(4):
+        left, major = _vector(x[4 * n : 4 * n + 4]), ""
+        if x_transposed is not None:
+            left, major = "x", f"{x_transposed:d}, "
+            lines.append(_descriptor("x", x[0], x_transposed, n))
+        lines.append(_descriptor("y", y, not y_transposed, n))
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {_vector(total)}, {left}, y, "
+            f"{accumulates or n > 0:d}, 1, 1, {major}{not y_transposed:d};"
+        )
+    text = _scope(".reg .b32 base, low; .reg .b64 x, y;", [*lines, "wgmma.commit_group.sync.aligned;"])
+    return text, (tied(32) if accumulates else ",".join(["=&f"] * 32)) + ",r" * (x_operands + 2)
+
+
+@gluon.constexpr_function
+def wait(pending: int) -> str:
+    return f"wgmma.wait_group.sync.aligned {pending};"
+
+
+@gluon.constexpr_function
+def row_sums(outputs: Operands, inputs: Operands) -> str:
+    """A packed tile times a column of ones."""
+    ((first, second),), (x,), sums = outputs, inputs, _vector(["s0", "s1", "s2", "s3"])
+    lines = ["mov.b32 one, 0x3f803f80;", *(f"mov.b32 s{n}, 0;" for n in range(4))]
+    for n in range(4):
+        lines.append(
+            f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {_vector(x[4 * n : 4 * n + 4])}, "
+            f"{{one, one}}, {sums};"
+        )
+    return _scope(".reg .b32 one; .reg .f32 s<4>;", [*lines, f"mov.b32 {first}, s0; mov.b32 {second}, s2;"])
+
+
+@gluon.constexpr_function
+def block_product(outputs: Operands, inputs: Operands) -> str:
+    """Each warp's 16 x 16 block of x times its block of y."""
+    (total,), (x, y) = outputs, inputs
+    lines = ["mov.b32 zero, 0;", *(f"movmatrix.sync.aligned.m8n8.trans.b16 y{n}, {y[n]};" for n in range(4))]
+    for n in range(2):
+        lines.append(
+            f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {_vector(total[4 * n : 4 * n + 4])}, {_vector(x)}, "
+            f"{{y{2 * n}, y{2 * n + 1}}}, {_vector(['zero'] * 4)};"
+        )
+    return _scope(".reg .b32 y<4>; .reg .f32 zero;", lines)
+
+
+@gluon.constexpr_function
+def any_below(outputs: Operands, inputs: Operands) -> str:
+    """Whether any thread holds a value below the limit in a packed tile. A barrier too."""
+    ((found,),), (x, (limit,)) = outputs, inputs
+    lines = [f"mov.b32 least, {x[0]};", *(f"min.bf16x2 least, least, {register};" for register in x[1:])]
+    lines.append(f"cvt.rn.bf16x2.f32 limit, {limit}, {limit}; setp.lt.bf16x2 p|q, least, limit; or.pred p, p, q;")
+    # The vote changes nothing, but shows the assembler that a branch on the result cannot diverge.
+    lines.append(f"bar.red.or.pred p, 0, p; vote.sync.any.pred p, p, -1; selp.b32 {found}, 1, 0, p;")
+    return _scope(".reg .b32 least, limit; .reg .pred p, q;", lines)
+
+
+@gluon.constexpr_function
+def diagonal_block(outputs: Operands, inputs: Operands) -> str:
+    """The 16 columns of a packed tile that have the numbers of this warp's rows."""
+    (block,), (x, (warp, _)) = outputs, inputs
+    lines = [f"setp.eq.s32 p, {warp}, {n // 4}; @p mov.b32 {block[n % 4]}, {register};" for n, register in enumerate(x)]
+    return _scope(".reg .pred p;", [*(f"mov.b32 {register}, 0;" for register in block), *lines])
+
+
+@gluon.constexpr_function
+def repeat(outputs: Operands, inputs: Operands) -> str:
+    """A packed block, four times side by side."""
+    return "\n".join(f"mov.b32 {register}, {inputs[0][n % 4]};" for n, register in enumerate(outputs[0]))
