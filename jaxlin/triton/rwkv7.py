@@ -69,7 +69,7 @@ class Hopper:
     ) -> dict[str, Any]:
         batch, T, H, _ = inputs[0].shape
         reads = {"inputs": inputs, "packing_ptr": words(packing, SIZE.value), **reads}
-        return launch(kernel, 90, batch * H, reads, writes, chunks=triton.cdiv(T, SIZE.value), zero=0, H=H)
+        return launch(kernel, 90, batch * H, reads, writes, chunks=triton.cdiv(T, SIZE.value), H=H)
 
 
 class Blocks(NamedTuple):

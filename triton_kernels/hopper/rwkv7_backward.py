@@ -27,6 +27,7 @@ from .tiles import (
     get,
     load,
     more,
+    now,
     ones,
     pack,
     product,
@@ -175,7 +176,6 @@ def rwkv7_backward(
     dstate_ptr: gl.tensor,  # of the final state on entry, of the initial state on exit
     outputs: gl.tuple,  # descriptors of the inputs' gradients
     chunks: gl.tensor,
-    zero: gl.tensor,  # as in the forward kernel
     H: gl.constexpr,
 ):
     r, log_w, k, v, a, b = inputs
@@ -195,8 +195,8 @@ def rwkv7_backward(
         coming = load_words(packing_ptr, chunks - 1, chunks, H)
 
     for step in tl.range(chunks, disable_licm=True):
-        chunk, z, words = chunks - 1 - step, zero * step, None
-        i, at, earlier = row_index() + z, chunk_at(chunk, H), chunk_at(chunk - 1, H)
+        chunk, words = chunks - 1 - step, None
+        i, at, earlier = row_index(), chunk_at(chunk, H), chunk_at(chunk - 1, H)
         if packing_ptr is not None:
             words, coming = coming, load_words(packing_ptr, chunk - 1, chunks, H)
         mbarrier.wait(keys_ready, step & 1)
@@ -230,25 +230,25 @@ def rwkv7_backward(
             coming_scores = start_scores(V, dO, dX)
             send(dv, at, Inv, dV)
             Entering.store(gl.sum(get(S) * dstate, 1))
-            dK = start_key_gradient(t, V, coming_scores, i + z, words)
-            dK, G = done((dK, start_sums(None, i + z * 2, t.W)))  # G is recomputed, to save 32 registers
+            dK = start_key_gradient(t, V, coming_scores, i, words)
+            dK, G = done((dK, start_sums(None, i, t.W)))  # G is recomputed, to save 32 registers
             coming_scores = start_scores(U, dO, dX)
             growth = gl.exp2(G * -LOG2E)
-            dG = gl.fma(get(K), dK, z.to(gl.float32))  # a plain product is deferred, which keeps dK alive
+            dG = now(get(K) * dK)
             send(dk, at, Spare, dK * growth)
-            dB = done((start_key_gradient(t, U, coming_scores, i + z * 3, words),))[0]
+            dB = done((start_key_gradient(t, U, coming_scores, i, words),))[0]
             coming_scores = start_scores(dO, V, U)
-            dG += get(B) * dB
+            dG = now(dG + get(B) * dB)
             send(db, at, D, dB * growth)
-            dR = start_query_gradient(t, dO, coming_scores, i + z * 4, words)
-            dR, G = done((dR, start_sums(None, i + z * 5, t.W)))
+            dR = start_query_gradient(t, dO, coming_scores, i, words)
+            dR, G = done((dR, start_sums(None, i, t.W)))
             coming_scores = start_scores(dX, V, U)
             G *= LOG2E
-            dG -= get(R) * dR
+            dG = now(dG - get(R) * dR)
             reclaim(1)
             send(dr, at, Spare, dR * gl.exp2(G))
-            dA = start_query_gradient(t, dX, coming_scores, i - 1 + z * 6, words)
-            factor, a_packed = gl.exp2(G - get_parts(t.W) * LOG2E), load(A)
+            dA = start_query_gradient(t, dX, coming_scores, i - 1, words)
+            factor, a_packed = now(gl.exp2(G - get_parts(t.W) * LOG2E)), load(A)
             dA = done((dA,))[0]
             fetch(key_sources, key_tiles, earlier, keys_ready, chunk > 0)
             fetch(value_sources, value_tiles, earlier, values_ready, chunk > 0)
@@ -258,7 +258,7 @@ def rwkv7_backward(
             # The terms of dG nearly cancel, so it is summed as a high and a low bf16 part.
             reclaim(1)
             put_parts((D, Spare), dG - own)
-            selector = up_to(filled(0x3F803F80), i - 1 + z * 7, words)
+            selector = up_to(filled(0x3F803F80), i - 1, words)
             dW = readers(Entering.load(COLUMNS)[None, :] + zeros(), words) - own
             dW = done((more(selector, Spare, more(selector, D, dW)),))[0]
         send(dlog_w, at, dWout, present(dW, words))

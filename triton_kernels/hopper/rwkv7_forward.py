@@ -61,7 +61,6 @@ def rwkv7_forward(
     out: tma.tensor_descriptor,
     saved: gl.tuple | None,  # descriptors of each chunk's S, Inv and U, for the backward pass
     chunks: gl.tensor,
-    zero: gl.tensor,  # mixed into the row index, so that masks are recomputed rather than held in registers
     H: gl.constexpr,
 ):
     r, log_w, k, v, a, b = inputs
@@ -77,7 +76,7 @@ def rwkv7_forward(
         coming = load_words(packing_ptr, 0, chunks, H)
 
     for chunk in tl.range(chunks, disable_licm=True):
-        i, at, words = row_index() + zero * chunk, chunk_at(chunk, H), None
+        i, at, words = row_index(), chunk_at(chunk, H), None
         if packing_ptr is not None:
             words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H)
         fetch((v,), (V,), at, v_ready, True)

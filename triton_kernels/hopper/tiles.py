@@ -204,6 +204,12 @@ def _repeated(x: gl.base_type, count: int) -> list[gl.base_type]:
 
 
 @gluon.jit
+def now(x: gl.tensor):
+    """x, computed here. The compiler would put it off until its first use, and keep its operands alive."""
+    return gl.inline_asm("", ptx.tied(32), [x], x.type)
+
+
+@gluon.jit
 def product(x: Operand, y: Tile):
     return done((start(x, y),))[0]
 
@@ -214,6 +220,9 @@ def product(x: Operand, y: Tile):
 @gluon.jit
 def _bound(column: gl.tensor):
     """A column of each row as ptx.band compares it: twice, as a normal bf16 number, less the thread's first."""
+    # The next thread holds the same bound. Taking its copy hides from the assembler that masks repeat, so it
+    # recomputes each one rather than hold it in 16 registers.
+    column = gl.inline_asm_elementwise("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "=r,r", [column], gl.int32, False, 1)
     return (column - first_column() + 0x4000) * 0x10001
 
 
