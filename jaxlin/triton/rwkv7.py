@@ -48,16 +48,16 @@ class Hopper:
     ) -> tuple[jax.Array, jax.Array, Arrays | None]:
         batch, T, H, K = inputs[0].shape
         tiles = ShapeDtypeStruct((batch, T + -T % SIZE.value, H, K), jnp.bfloat16)
-        writes = {"state_ptr": state, "out": _like(inputs[3])[0], "saved": (tiles,) * 3 if save else None}
+        writes = {"state_ptr": state, "outputs": _like(inputs[3]) + (tiles,) * 3 * save}
         written = self._launch(rwkv7_forward.rwkv7_forward, inputs, packing, {}, writes)
-        return written["out"], written["state_ptr"], written["saved"]
+        return written["outputs"][0], written["state_ptr"], written["outputs"][1:]
 
     def backward(
         self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: jax.Array
     ) -> tuple[Arrays, jax.Array]:
-        writes = {"dstate_ptr": dstate, "outputs": _like(*inputs)}
-        written = self._launch(rwkv7_backward.rwkv7_backward, inputs, packing, {"saved": saved, "dout": dout}, writes)
-        return written["outputs"], written["dstate_ptr"]
+        writes = {"dstate_ptr": dstate, "gradients": _like(*inputs)}
+        written = self._launch(rwkv7_backward.rwkv7_backward, inputs, packing, {"residuals": (dout, *saved)}, writes)
+        return written["gradients"], written["dstate_ptr"]
 
     def _launch(
         self,

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from . import ptx
-from .tiles import SIZE, Tile, first_column, publish, put, registers, row_index, view
+from .tiles import SIZE, Tile, first_column, publish, put, registers, row_index
 
 
 @gluon.jit
@@ -41,27 +41,49 @@ def new_barrier():
     return barrier
 
 
-@gluon.constexpr_function
-def _bytes(descriptors: gl.tuple_type) -> int:
-    return sum(descriptor.block_type.nbytes for descriptor in descriptors.types)
+@gluon.jit
+def addresses(descriptors: gl.tuple, KERNEL: gl.constexpr):
+    """The addresses of descriptors, which must be the first parameters of the kernel with this name."""
+    found = ()
+    for n in gl.static_range(len(descriptors)):
+        found += (gl.inline_asm(ptx.descriptor_address(KERNEL, n), "=l", [], gl.int64, is_pure=True),)
+    return found
 
 
 @gluon.jit
-def fetch(descriptors: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.shared_memory_descriptor, wanted: gl.tensor):
-    """Start to copy one block of each descriptor to its tile; `barrier` flips when all have come."""
+def _copy(DIRECTION: gl.constexpr, arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.base_value):
+    indices = ()
+    for n in gl.static_range(len(tiles)):
+        indices += (tiles[n].index,)
+    form: gl.constexpr = ptx.copy(DIRECTION, tiles.type)
+    gl.inline_asm(form[0], form[1], arrays + indices + at + (tiles[0].memory, barrier))
+
+
+@gluon.jit
+def fetch(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.shared_memory_descriptor, wanted: gl.tensor):
+    """Start to copy one block of each array to its tile; `barrier` flips when all have come."""
     gl.barrier()
     if wanted:
-        mbarrier.expect(barrier, _bytes(descriptors.type))
-        for n in gl.static_range(len(descriptors)):
-            tma.async_load(descriptors[n], at, barrier, view(tiles[n]))
+        _copy("load", arrays, tiles, at, barrier)
 
 
 @gluon.jit
-def send(descriptor: tma.tensor_descriptor, at: gl.tuple, staging: Tile, x: gl.tensor):
-    """Start to store x through `staging`, which stays busy until `reclaim`."""
+def prefetch(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, wanted: gl.tensor):
+    if wanted:
+        _copy("prefetch", arrays, tiles, at, 0)
+
+
+@gluon.jit
+def store(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple):
+    """Start to store published tiles, which stay busy until `reclaim`."""
+    _copy("store", arrays, tiles, at, 0)
+
+
+@gluon.jit
+def send(array: gl.tensor, at: gl.tuple, staging: Tile, x: gl.tensor):
     put(staging, x)
     publish()
-    tma.async_store(descriptor, at, view(staging))
+    store((array,), (staging,), at)
 
 
 @gluon.jit

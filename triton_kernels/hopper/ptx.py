@@ -11,6 +11,7 @@ one register for each such pair.
 from collections.abc import Iterable
 
 from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 type Operands = tuple[tuple[str, ...], ...]
 
@@ -161,3 +162,45 @@ def diagonal_block(outputs: Operands, inputs: Operands) -> str:
 def repeat(outputs: Operands, inputs: Operands) -> str:
     """A packed block, four times side by side."""
     return "\n".join(f"mov.b32 {register}, {inputs[0][n % 4]};" for n, register in enumerate(outputs[0]))
+
+
+@gluon.constexpr_function
+def descriptor_address(kernel: str, n: int) -> str:
+    """Where a kernel's n-th descriptor is. Each takes 7 parameters: itself, 3 sizes and 3 strides."""
+    return f"mov.u64 $0, {kernel}_param_{7 * n}; cvta.param.u64 $0, $0;"
+
+
+@gluon.constexpr_function
+def _by_one_thread(lines: Iterable[str]) -> str:
+    elect = [
+        "mov.u32 warp, %tid.x; shr.u32 warp, warp, 5; shfl.sync.idx.b32 warp, warp, 0, 31, -1;",
+        "setp.eq.u32 p, warp, 0; @!p bra.uni SKIP; elect.sync _|p, -1; @!p bra SKIP;",
+    ]
+    return _scope(".reg .b32 warp, at, column; .reg .pred p;", [*elect, *lines, "SKIP:"])
+
+
+@gluon.constexpr_function
+def copy(direction: str, tiles: gl.tuple_type) -> tuple[str, str]:
+    """Start to "load", "store" or "prefetch" a block of each descriptor, with the constraints.
+
+    A float32 block moves as two halves of 32 columns.
+    """
+    count = len(tiles.types)
+    descriptors, indices, (row, token, column), (memory, barrier) = _operands(count, count, 3, 2)
+    halves = [dict(tile.fields)["memory"].element_ty.primitive_bitwidth // 16 for tile in tiles.types]
+    lines = []
+    if direction == "load":
+        lines.append(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {8192 * sum(halves)};")
+    for descriptor, index, parts in zip(descriptors, indices, halves, strict=True):
+        block = f"[{descriptor}, {{column, {token}, {row}}}]"
+        instruction = {
+            "load": f"tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [at], {block}, [{barrier}]",
+            "store": f"tensor.3d.global.shared::cta.bulk_group {block}, [at]",
+            "prefetch": f"prefetch.tensor.3d.L2.global {block}",
+        }[direction]
+        for half in range(parts):
+            lines.append(f"mad.lo.u32 at, {index}, {8192 * parts}, {memory}; add.u32 at, at, {8192 * half};")
+            lines.append(f"add.u32 column, {column}, {32 * half}; cp.async.bulk.{instruction};")
+    if direction == "store":
+        lines.append("cp.async.bulk.commit_group;")
+    return _by_one_thread(lines), ",".join("l" * count + "r" * (count + 5))

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..decay import beside, is_query, sibling
 from ..packing import document
-from .copies import chunk_at, fetch, load_state, new_barrier, reclaim, send, store_state
+from .copies import addresses, prefetch, chunk_at, fetch, load_state, new_barrier, reclaim, send, store_state
 from .decay import LOG2E, chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, put_parts, start_sums
 from .packing import Words, carried, delete_masked, load_words, on_from, present, readers, tr_readers, up_to, writers
 from .rwkv7_forward import harsh_scores, mild_operands
@@ -158,11 +158,7 @@ def harsh_chunk(t: Tiles, dstate: gl.tensor, outputs: gl.tuple, at: gl.tuple, i:
     dW = zeros() + t.Entering.load(COLUMNS)[None, :]
     for n in tl.range(4, disable_licm=True):
         gradient, dW = harsh_gradient(t, n, dW, i, words)
-        put(t.Spare, gradient)
-        publish()
-        for m in gl.static_range(4):
-            if n == m:
-                tma.async_store((dk, db, dr, da)[m], at, view(t.Spare))
+        send(gl.where(n < 2, gl.where(n == 0, dk, db), gl.where(n == 2, dr, da)), at, t.Spare, gradient)
     reclaim()
     return dstate, dW
 
@@ -170,25 +166,25 @@ def harsh_chunk(t: Tiles, dstate: gl.tensor, outputs: gl.tuple, at: gl.tuple, i:
 @gluon.jit
 def rwkv7_backward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
+    residuals: gl.tuple,  # descriptors of dout, and of each chunk's S, Inv and U
+    gradients: gl.tuple,  # descriptors of the inputs' gradients
     packing_ptr: gl.tensor | None,
-    saved: gl.tuple,  # descriptors of each chunk's S, Inv and U
-    dout: tma.tensor_descriptor,
     dstate_ptr: gl.tensor,  # of the final state on entry, of the initial state on exit
-    outputs: gl.tuple,  # descriptors of the inputs' gradients
     chunks: gl.tensor,
     H: gl.constexpr,
 ):
-    r, log_w, k, v, a, b = inputs
+    arrays = addresses(inputs + residuals + gradients, "rwkv7_backward")
+    (r, log_w, k, v, a, b), outputs = arrays[:6], arrays[10:]
     dr, dlog_w, dk, dv, da, db = outputs
     dstate = load_state(dstate_ptr)
     memory = allocate()
-    Wraw, W = log_w_tiles(memory, log_w.dtype)
+    Wraw, W = log_w_tiles(memory, inputs[1].dtype)
     D, Spare, dX, R, K, A, B, V, U, dO, Inv, S = tiles(memory, 2, 12)
-    dWout = tile(memory, 2, gl.float32) if log_w.dtype == gl.float32 else Spare
+    dWout = tile(memory, 2, gl.float32) if inputs[1].dtype == gl.float32 else Spare
     Entering = gl.allocate_shared_memory(gl.float32, [SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     t = Tiles(W, R, K, A, B, V, U, dO, Inv, S, D, dX, Spare, Entering)
     key_sources, key_tiles, keys_ready = (log_w, r, k, a, b), (Wraw, R, K, A, B), new_barrier()
-    value_sources, value_tiles, values_ready = (dout, v) + saved, (dO, V, S, Inv, U), new_barrier()
+    value_sources, value_tiles, values_ready = (v,) + arrays[6:10], (V, dO, S, Inv, U), new_barrier()
     fetch(key_sources, key_tiles, chunk_at(chunks - 1, H), keys_ready, True)
     fetch(value_sources, value_tiles, chunk_at(chunks - 1, H), values_ready, True)
     if packing_ptr is not None:

@@ -10,10 +10,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..decay import is_query, sibling
-from .copies import chunk_at, fetch, load_state, new_barrier, reclaim, send, store_state
+from .copies import addresses, prefetch, store, chunk_at, fetch, load_state, new_barrier, reclaim, send, store_state
 from .decay import LOG2E, chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, start_sums
-from .packing import carried, delete_masked, load_words, readers, tr_writers, up_to
-from .tiles import SIZE, Tile, band, done, filled, get, more, pack, product, publish, put, row_index, start, tiles, tr, view, allocate
+from .packing import Words, carried, delete_masked, load_words, readers, tr_writers, up_to
+from .tiles import SIZE, Tile, band, done, filled, get, load, more, pack, product, publish, put, row_index, start, tiles, tr, view, allocate
 from .triangular import invert
 
 
@@ -54,19 +54,25 @@ def harsh_scores(W: gl.tuple, raw: gl.tuple, P: Tile, Q: Tile, i: gl.tensor, TRA
 
 
 @gluon.jit
+def put_causal(tiles: gl.tuple, scores: gl.tuple, last: gl.tensor, words: Words | None):
+    for n in gl.static_range(len(tiles)):
+        put(tiles[n], up_to(scores[n], last, words))
+
+
+@gluon.jit
 def rwkv7_forward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
+    outputs: gl.tuple,  # descriptors of the output and, for the backward pass, of each chunk's S, Inv and U
     packing_ptr: gl.tensor | None,
     state_ptr: gl.tensor,  # initial on entry, final on exit
-    out: tma.tensor_descriptor,
-    saved: gl.tuple | None,  # descriptors of each chunk's S, Inv and U, for the backward pass
     chunks: gl.tensor,
     H: gl.constexpr,
 ):
-    r, log_w, k, v, a, b = inputs
+    arrays = addresses(inputs + outputs, "rwkv7_forward")
+    r, log_w, k, v, a, b, out = arrays[:7]
     state = load_state(state_ptr)
     memory = allocate()
-    Wraw, W = log_w_tiles(memory, log_w.dtype)
+    Wraw, W = log_w_tiles(memory, inputs[1].dtype)
     raw = tiles(memory, 2, 4)
     V, K, B, S, Inv, L, X, U = tiles(memory, 6, 8)
     key_sources, key_tiles = (log_w, r, k, a, b), (Wraw,) + raw
@@ -84,13 +90,19 @@ def rwkv7_forward(
         delete_masked(key_tiles, words)
 
         harsh = prepare(Wraw, W)
+        reclaim(1)
+        put(S, state)
         if harsh:
-            ab, ak, rb, rk = harsh_scores(W, raw, B, K, i, False)
+            scores = harsh_scores(W, raw, B, K, i, False)
+            reclaim()
+            put_causal((L, X), scores[:2], i - 1, words)
+            put_causal((U, Inv), scores[2:], i, words)
             decay, factor = chunk_decay(W), level_factor(W, i, SIZE, False)
             put(K, get(raw[1]) * factor)
             put(B, get(raw[3]) * factor)
             factor = level_factor(W, i, SIZE, True)
             R, A = pack(get(raw[0]) * factor * own_factor(W, SIZE)), pack(get(raw[2]) * factor)
+            fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < chunks)
         else:
             G = start_sums(None, i, W)
             decay = chunk_decay(W)
@@ -98,29 +110,24 @@ def rwkv7_forward(
             put(K, k_packed)
             put(B, b_packed)
             publish()
-            ab, ak = done((start(A, tr(B)), start(A, tr(K))))
-            ab, ak = pack(ab), pack(ak)
-            rb, rk = done((start(R, tr(B)), start(R, tr(K))))
-            rb, rk = pack(rb), pack(rk)
-        reclaim()
-        put(S, state)
-        put(L, up_to(ab, i - 1, words))
+            fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < chunks)
+            reclaim()
+            put_causal((L, X), done((start(A, tr(B)), start(A, tr(K)))), i - 1, words)
+            put_causal((U, Inv), done((start(R, tr(B)), start(R, tr(K)))), i, words)
         publish()
-        fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < chunks)
         state *= carried(gl.where(harsh, decay, 1.0), words)[:, None]
 
         mbarrier.wait(v_ready, chunk & 1)
         delete_masked((V,), words)
-        x = more(up_to(ak, i - 1, words), V, start(readers(A, words), S))
-        y = more(up_to(rk, i, words), V, start(readers(R, words), S))
+        x, y = more(X, V, start(readers(A, words), S)), more(Inv, V, start(readers(R, words), S))
         x, y, state = done((x, y, more(tr_writers(K, words), V, state)))
         put(X, x)
+        rb = load(U)
         put(U, product(invert(L, Inv, i), X))
         publish()
-        y, state = more(up_to(rb, i, words), U, y), more(tr_writers(B, words), U, state)
-        if saved is not None:
-            for n in gl.static_range(3):
-                tma.async_store(saved[n], at, view((S, Inv, U)[n]))
+        y, state = more(rb, U, y), more(tr_writers(B, words), U, state)
+        if len(outputs) > 1:
+            store(arrays[7:], (S, Inv, U), at)
         y, state = done((y, state))
         send(out, at, L, y)
         state *= gl.where(harsh, 1.0, decay)[:, None]
