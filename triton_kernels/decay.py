@@ -20,12 +20,19 @@ import triton.language as tl
 MILD_LOG_W = tl.constexpr(-0.75)
 # exp of this is 0 in float32. Unlike -inf, it can be multiplied by 0.
 FLOOR_LOG_W = tl.constexpr(-128.0)
+LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.constexpr_function
 def levels(chunk: int) -> int:
     """How many times a chunk can be halved."""
     return chunk.bit_length() - 1
+
+
+@triton.jit
+def exp(x: tl.tensor):
+    """Two instructions, where tl.exp spends three more on denormal results."""
+    return tl.exp2(x * LOG2E)
 
 
 @triton.jit

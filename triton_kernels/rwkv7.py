@@ -21,8 +21,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .decay import is_query, levels, sibling
-from .factors import chunk_decay, level_factors, load_log_w, mild_factors
+from .decay import exp, is_query, levels, sibling
+from .factors import chunk_decay, is_harsh, level_factors, running_sum
 from .packing import carries_state, document, reads_state, writes_state
 from .tiles import Columns, Rows, band, block_columns, chunk_rows, dot, in_band, load, matrix_rows, rows_where, store
 from .triangular import invert
@@ -44,40 +44,42 @@ class Chunk(NamedTuple):
 
 
 @triton.jit
-def load_decayed(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, factors: tl.tuple, OPERAND: tl.constexpr):
-    """R, A, K and B, from the factors for r, for a, and for both keys."""
+def load_keys(input_ptrs: tl.tuple, tokens: Rows, keys: Columns):
+    """r, a, k and b."""
     r_ptr, _, k_ptr, _, a_ptr, b_ptr = input_ptrs
-    R, A = load(r_ptr, tokens, keys) * factors[0], load(a_ptr, tokens, keys) * factors[1]
-    K, B = load(k_ptr, tokens, keys) * factors[2], load(b_ptr, tokens, keys) * factors[2]
-    return R.to(OPERAND), A.to(OPERAND), K.to(OPERAND), B.to(OPERAND)
+    return load(r_ptr, tokens, keys), load(a_ptr, tokens, keys), load(k_ptr, tokens, keys), load(b_ptr, tokens, keys)
+
+
+@triton.jit
+def decayed(raw: tl.tuple, r_factor: tl.tensor, a_factor: tl.tensor, key_factor: tl.tensor, OPERAND: tl.constexpr):
+    r, a, k, b = raw
+    return (r * r_factor).to(OPERAND), (a * a_factor).to(OPERAND), (k * key_factor).to(OPERAND), (b * key_factor).to(OPERAND)
 
 
 @triton.jit
 def _scores(R: tl.tensor, A: tl.tensor, K: tl.tensor, B: tl.tensor):
-    return dot(A, B.T).to(A.dtype), dot(A, K.T).to(A.dtype), dot(R, B.T).to(A.dtype), dot(R, K.T).to(A.dtype)
+    return dot(A, B.T), dot(A, K.T), dot(R, B.T), dot(R, K.T)
 
 
 @triton.jit
 def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tensor, OPERAND: tl.constexpr):
     CHUNK: tl.constexpr = word.shape[0]
-    i = tl.arange(0, CHUNK)
-    log_w, harsh = load_log_w(input_ptrs[1], tokens, keys)
-    decay = chunk_decay(log_w)
+    i, log_w, raw = tl.arange(0, CHUNK), load(input_ptrs[1], tokens, keys), load_keys(input_ptrs, tokens, keys)
+    harsh, decay = is_harsh(log_w), chunk_decay(log_w)
     if harsh:
-        ab = tl.zeros([CHUNK, CHUNK], OPERAND)
+        ab = tl.zeros([CHUNK, CHUNK], tl.float32)
         ak, rb, rk = ab, ab, ab
         for level in tl.range(levels(CHUNK) + 1, disable_licm=True):
             half = CHUNK // 2 >> level
             own, factor = level_factors(log_w, half, is_query(i, half), OPERAND)
-            scores = _scores(*load_decayed(input_ptrs, tokens, keys, (own, factor, factor), OPERAND))
-            paired = in_band(*sibling(i, half))
+            scores, paired = _scores(*decayed(raw, own, factor, factor, OPERAND)), in_band(*sibling(i, half))
             ab, ak = tl.where(paired, scores[0], ab), tl.where(paired, scores[1], ak)
             rb, rk = tl.where(paired, scores[2], rb), tl.where(paired, scores[3], rk)
         own, factor = level_factors(log_w, CHUNK, True, OPERAND)
-        leaving = level_factors(log_w, CHUNK, False, OPERAND)[1]
-        R, A, K, B = load_decayed(input_ptrs, tokens, keys, (own, factor, leaving), OPERAND)
+        R, A, K, B = decayed(raw, own, factor, level_factors(log_w, CHUNK, False, OPERAND)[1], OPERAND)
     else:
-        R, A, K, B = load_decayed(input_ptrs, tokens, keys, mild_factors(log_w, OPERAND), OPERAND)
+        G = running_sum(log_w, OPERAND)
+        R, A, K, B = decayed(raw, exp(G), exp(G - log_w), exp(-G), OPERAND)
         ab, ak, rb, rk = _scores(R, A, K, B)
     first, reads, writes = document(word)[0], reads_state(word), writes_state(word, CHUNK)
     return Chunk(
@@ -85,13 +87,19 @@ def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tens
         rows_where(reads, A),
         rows_where(writes, K),
         rows_where(writes, B),
-        band(ab, first, i - 1),
-        band(ak, first, i - 1),
-        band(rb, first, i),
-        band(rk, first, i),
+        band(ab, first, i - 1).to(OPERAND),
+        band(ak, first, i - 1).to(OPERAND),
+        band(rb, first, i).to(OPERAND),
+        band(rk, first, i).to(OPERAND),
         tl.where(harsh, decay, 1.0)[:, None] * carries_state(word),
         tl.where(harsh, 1.0, decay)[:, None],
     )
+
+
+@triton.jit
+def _save_state(ptr: tl.tensor, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor):
+    if wanted:
+        store(ptr, matrix_rows(span, keys.places, keys.width), values, state)
 
 
 @triton.jit
@@ -100,11 +108,12 @@ def rwkv7_forward(
     packing_ptr: tl.tensor | None,
     state_ptr: tl.tensor,  # initial on entry, final on exit
     out_ptr: tl.tensor,
-    saved_ptrs: tl.tuple | None,  # each chunk's S, Inv and U, for the backward pass
+    saved_ptrs: tl.tuple | None,  # each span's S, each chunk's Inv, and U, for the backward pass
     T: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
+    SPAN: tl.constexpr,  # tokens from one saved state to the next
     CHUNK: tl.constexpr,
     BLOCK_K: tl.constexpr,  # at least K
     BLOCK_V: tl.constexpr,
@@ -116,13 +125,14 @@ def rwkv7_forward(
     S = load(state_ptr, matrix_rows(head, keys.places, K), values)
     for chunk in tl.range(chunks, disable_licm=True):
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
-        c = _load_chunk(input_ptrs, tokens, keys, word, OPERAND)
-        v, rounded = load(input_ptrs[3], tokens, values).to(OPERAND), S.to(OPERAND)
+        v = load(input_ptrs[3], tokens, values).to(OPERAND)
+        c, rounded = _load_chunk(input_ptrs, tokens, keys, word, OPERAND), S.to(OPERAND)
         X = dot(c.ak, v, dot(c.A, rounded)).to(OPERAND)
         out = dot(c.rk, v, dot(c.R, rounded))
         S = dot(c.K.T, v, c.before * S)
         if saved_ptrs is not None:
-            store(saved_ptrs[0], matrix_rows(head * chunks + chunk, keys.places, K), values, rounded)
+            span = head * tl.cdiv(T, SPAN) + chunk * CHUNK // SPAN
+            _save_state(saved_ptrs[0], rounded, span, keys, values, chunk * CHUNK % SPAN == 0)
         Inv = invert(c.ab)
         U = dot(Inv, X).to(OPERAND)
         store(out_ptr, tokens, values, dot(c.rb, U, out))
@@ -142,12 +152,13 @@ def rwkv7_backward(
     dout_ptr: tl.tensor,
     dstate_ptr: tl.tensor,  # of the final state on entry, of the initial state on exit
     dv_ptr: tl.tensor,
-    dstates_ptr: tl.tensor,  # each chunk's dS+
+    dstates_ptr: tl.tensor,  # each span's dS+
     dx_ptr: tl.tensor,
     T: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
+    SPAN: tl.constexpr,  # tokens from one saved state to the next
     CHUNK: tl.constexpr,
     BLOCK_K: tl.constexpr,  # at least K
     BLOCK_V: tl.constexpr,
@@ -159,11 +170,12 @@ def rwkv7_backward(
     dS = load(dstate_ptr, matrix_rows(head, keys.places, K), values)
     for step in tl.range(chunks, disable_licm=True):
         chunk = chunks - 1 - step
-        store(dstates_ptr, matrix_rows(head * chunks + chunk, keys.places, K), values, dS)
+        span = head * tl.cdiv(T, SPAN) + chunk * CHUNK // SPAN
+        _save_state(dstates_ptr, dS.to(OPERAND), span, keys, values, (step == 0) | ((chunk + 1) * CHUNK % SPAN == 0))
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
-        c = _load_chunk(input_ptrs, tokens, keys, word, OPERAND)
         dO = load(dout_ptr, tokens, values).to(OPERAND)
         Inv = load(invs_ptr, matrix_rows(head * chunks + chunk, square.places, CHUNK), square)
+        c = _load_chunk(input_ptrs, tokens, keys, word, OPERAND)
         dS *= c.after
         D = dS.to(OPERAND)
         dX = dot(Inv.T, dot(c.rb.T, dO, dot(c.B, D)).to(OPERAND)).to(OPERAND)

@@ -8,13 +8,15 @@
 The terms of dlog_w nearly cancel, so all are formed from the very operands, as rounded, of the matrix products.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .decay import beside, is_query, levels, sibling
-from .factors import chunk_decay, level_factors, load_log_w, mild_factors
+from .decay import beside, exp, is_query, levels, sibling
+from .factors import chunk_decay, is_harsh, level_factors, running_sum
 from .packing import carries_state, document, reads_state, writes_state
-from .rwkv7 import load_decayed
+from .rwkv7 import decayed, load_keys
 from .tiles import (
     Columns,
     Rows,
@@ -30,30 +32,49 @@ from .tiles import (
 )
 
 
+class Wide(NamedTuple):
+    """Rows of width V, which each use loads anew, block by block."""
+
+    ptr: tl.tensor
+    rows: Rows
+    columns: Columns  # the first block
+
+
 @triton.jit
-def _contract(x: tl.tuple, y: tl.tuple, V: tl.constexpr, BLOCK_V: tl.constexpr, OPERAND: tl.constexpr):
-    """x y', for two (pointer, rows) pairs of width V."""
-    total = tl.zeros([x[1].offsets.shape[0], y[1].offsets.shape[0]], tl.float32)
-    for block in range(tl.cdiv(V, BLOCK_V)):
-        values = block_columns(block, BLOCK_V, V)
-        total = dot(load(x[0], x[1], values), load(y[0], y[1], values).to(OPERAND).T, total)
+def _block(x: Wide, start: tl.tensor):
+    return load(x.ptr, x.rows, Columns(x.columns.places + start, x.columns.width))
+
+
+@triton.jit
+def _contract(x: Wide, y: Wide, OPERAND: tl.constexpr):
+    """x y'."""
+    total = tl.zeros([x.rows.offsets.shape[0], y.rows.offsets.shape[0]], tl.float32)
+    for start in range(0, x.columns.width, x.columns.places.shape[0]):
+        total = dot(_block(x, start), _block(y, start).to(OPERAND).T, total)
     return total
 
 
 @triton.jit
-def _inner(x_ptr: tl.tensor, y_ptr: tl.tensor, rows: Rows, V: tl.constexpr, BLOCK_V: tl.constexpr):
+def _inner(x: Wide, y: Wide):
     """sum_v(x y)."""
-    total = tl.zeros(rows.offsets.shape, tl.float32)
-    for block in range(tl.cdiv(V, BLOCK_V)):
-        values = block_columns(block, BLOCK_V, V)
-        total += tl.sum(load(x_ptr, rows, values).to(tl.float32) * load(y_ptr, rows, values), 1)
+    total = tl.zeros(x.rows.offsets.shape, tl.float32)
+    for start in range(0, x.columns.width, x.columns.places.shape[0]):
+        total += tl.sum(_block(x, start).to(tl.float32) * _block(y, start), 1)
     return total
 
 
 @triton.jit
-def _store_all(ptrs: tl.tuple, tokens: Rows, keys: Columns, gradients: tl.tuple):
-    for n in tl.static_range(len(ptrs)):
-        store(ptrs[n], tokens, keys, gradients[n])
+def _terms(y: Wide, state: Wide, p1: Wide, p2: Wide, word: tl.tensor, ROLE: tl.constexpr):
+    """y state', and the causal parts of y p1' and y p2': what the gradient of r, of a or of a key starts from."""
+    OPERAND: tl.constexpr = state.ptr.dtype.element_ty
+    i, (first, last) = tl.arange(0, word.shape[0]), document(word)
+    if ROLE == "key":
+        m1, m2 = band(_contract(y, p1, OPERAND), i, last).to(OPERAND), band(_contract(y, p2, OPERAND), i + 1, last).to(OPERAND)
+        return rows_where(writes_state(word, word.shape[0]), _contract(y, state, OPERAND)), m1, m2
+    else:
+        i = i if ROLE == "r" else i - 1
+        m1, m2 = band(_contract(y, p1, OPERAND), first, i).to(OPERAND), band(_contract(y, p2, OPERAND), first, i).to(OPERAND)
+        return rows_where(reads_state(word), _contract(y, state, OPERAND)), m1, m2
 
 
 @triton.jit
@@ -75,62 +96,63 @@ def rwkv7_gradients(
     BLOCK_V: tl.constexpr,
     OPERAND: tl.constexpr,
 ):
+    _, log_w_ptr, _, v_ptr, _, _ = input_ptrs
     dr_ptr, dlog_w_ptr, dk_ptr, da_ptr, db_ptr = gradient_ptrs
     blocks, chunks = tl.cdiv(K, BLOCK_K), tl.cdiv(T, CHUNK)
     place, keys = tl.program_id(0) // blocks, block_columns(tl.program_id(0) % blocks, BLOCK_K, K)
     tokens, word = chunk_rows(packing_ptr, place // chunks, place % chunks, T, H, CHUNK)
-    i, first, reads, writes = tl.arange(0, CHUNK), document(word)[0], reads_state(word), writes_state(word, CHUNK)
-    state_rows = matrix_rows(place, keys.places, K)
-    v, U, dO, dX = (input_ptrs[3], tokens), (u_ptr, tokens), (dout_ptr, tokens), (dx_ptr, tokens)
-    S, dS = (states_ptr, state_rows), (dstates_ptr, state_rows)
-
-    log_w, harsh = load_log_w(input_ptrs[1], tokens, keys)
+    i, state_rows, values = tl.arange(0, CHUNK), matrix_rows(place, keys.places, K), block_columns(0, BLOCK_V, V)
+    S, dS = Wide(states_ptr, state_rows, values), Wide(dstates_ptr, state_rows, values)
+    v, U = Wide(v_ptr, tokens, values), Wide(u_ptr, tokens, values)
+    dO, dX = Wide(dout_ptr, tokens, values), Wide(dx_ptr, tokens, values)
+    log_w, through = load(log_w_ptr, tokens, keys), _inner(S, dS)
     decay = chunk_decay(log_w)
-    through = decay * _inner(states_ptr, dstates_ptr, state_rows, V, BLOCK_V) * carries_state(word)
-    drk = band(_contract(dO, v, V, BLOCK_V, OPERAND).to(OPERAND), first, i)
-    drb = band(_contract(dO, U, V, BLOCK_V, OPERAND).to(OPERAND), first, i)
-    dak = band(_contract(dX, v, V, BLOCK_V, OPERAND).to(OPERAND), first, i - 1)
-    dab = band(_contract(dX, U, V, BLOCK_V, OPERAND).to(OPERAND), first, i - 1)
+    through *= decay * carries_state(word)
 
-    if harsh:
+    if is_harsh(log_w):
         own, factor = level_factors(log_w, CHUNK, True, OPERAND)
         leaving = level_factors(log_w, CHUNK, False, OPERAND)[1]
-        dr = rows_where(reads, _contract(dO, S, V, BLOCK_V, OPERAND)) * own
-        da = rows_where(reads, _contract(dX, S, V, BLOCK_V, OPERAND)) * factor
-        dk = rows_where(writes, _contract(v, dS, V, BLOCK_V, OPERAND)) * leaving
-        db = rows_where(writes, _contract(U, dS, V, BLOCK_V, OPERAND)) * leaving
-        r, a, k, b = load_decayed(input_ptrs, tokens, keys, (1.0, 1.0, 1.0), tl.float32)
-        dlog_w = through[None, :] + r * dr + sum_rows(*beside(i, CHUNK, False), r * dr + a * da, OPERAND)
-        dlog_w += sum_rows(*beside(i, CHUNK, True), k * dk + b * db, OPERAND)
+        dr, drk, drb = _terms(dO, S, v, U, word, "r")
+        da, dak, dab = _terms(dX, S, v, U, word, "a")
+        dk, db = _terms(v, dS, dO, dX, word, "key")[0] * leaving, _terms(U, dS, dO, dX, word, "key")[0] * leaving
+        dr, da = dr * own, da * factor
+        r, a, k, b = load_keys(input_ptrs, tokens, keys)
+        dlog_w = through[None, :] + r * dr + sum_rows(i + 1, None, r * dr + a * da, OPERAND)
+        dlog_w += sum_rows(None, i - 1, k * dk + b * db, OPERAND)
         for level in tl.range(levels(CHUNK) + 1, disable_licm=True):
             half = CHUNK // 2 >> level
             own, factor = level_factors(log_w, half, is_query(i, half), OPERAND)
-            R, A, Kd, B = load_decayed(input_ptrs, tokens, keys, (own, factor, factor), OPERAND)
-            low, high = sibling(i, half)
-            rk, rb, ak, ab = band(drk, low, high), band(drb, low, high), band(dak, low, high), band(dab, low, high)
+            R, A, Kd, B = decayed(load_keys(input_ptrs, tokens, keys), own, factor, factor, OPERAND)
+            pairs = sibling(i, half)
+            rk, rb, ak, ab = band(drk, *pairs), band(drb, *pairs), band(dak, *pairs), band(dab, *pairs)
             dR, dA = dot(rb, B, dot(rk, Kd)), dot(ab, B, dot(ak, Kd))
             dK, dB = dot(ak.T, A, dot(rk.T, R)), dot(ab.T, A, dot(rb.T, R))
             dr, da, dk, db = dr + dR * own, da + dA * factor, dk + dK * factor, db + dB * factor
             spanned = sum_rows(*beside(i, half, ~is_query(i, half)), R * dR + A * dA + Kd * dK + B * dB, OPERAND)
             dlog_w += spanned + tl.where(half > 0, R * dR, 0.0)
-        _store_all(gradient_ptrs, tokens, keys, (dr, rows_where(tokens.loaded, dlog_w), dk, da, db))
+        for n in tl.static_range(4):
+            store((dr_ptr, da_ptr, dk_ptr, db_ptr)[n], tokens, keys, (dr, da, dk, db)[n])
     else:
-        own, factor, growth = mild_factors(log_w, OPERAND)
-        R, A, Kd, B = load_decayed(input_ptrs, tokens, keys, (own, factor, growth), OPERAND)
-        dK = dot(dak.T, A, dot(drk.T, R, rows_where(writes, _contract(v, dS, V, BLOCK_V, OPERAND)) * decay[None, :]))
-        store(dk_ptr, tokens, keys, dK * growth)
+        raw = load_keys(input_ptrs, tokens, keys)
+        G = running_sum(log_w, OPERAND)
+        R, A, Kd, B = decayed(raw, exp(G), exp(G - log_w), exp(-G), OPERAND)
+        z, m1, m2 = _terms(v, dS, dO, dX, word, "key")
+        dK = dot(m2, A, dot(m1, R, z * decay[None, :]))
+        store(dk_ptr, tokens, keys, dK * exp(-G))
         dG = Kd * dK
-        dB = dot(dab.T, A, dot(drb.T, R, rows_where(writes, _contract(U, dS, V, BLOCK_V, OPERAND)) * decay[None, :]))
-        store(db_ptr, tokens, keys, dB * growth)
+        z, m1, m2 = _terms(U, dS, dO, dX, word, "key")
+        dB = dot(m2, A, dot(m1, R, z * decay[None, :]))
+        store(db_ptr, tokens, keys, dB * exp(-G))
         dG += B * dB
-        dR = rows_where(reads, _contract(dO, S, V, BLOCK_V, OPERAND))
-        entering = R * dR
-        dR = dot(drb, B, dot(drk, Kd, dR))
-        store(dr_ptr, tokens, keys, dR * own)
+        z, m1, m2 = _terms(dO, S, v, U, word, "r")
+        entering = R * z
+        dR = dot(m2, B, dot(m1, Kd, z))
+        store(dr_ptr, tokens, keys, dR * exp(G))
         dG -= R * dR
-        dA = rows_where(reads, _contract(dX, S, V, BLOCK_V, OPERAND))
-        entering = through + tl.sum(entering + A * dA, 0)
-        dA = dot(dab, B, dot(dak, Kd, dA))
-        store(da_ptr, tokens, keys, dA * factor)
-        dlog_w = rows_where(reads, entering[None, :]) - A * dA + sum_rows(first, i - 1, dG - A * dA, OPERAND)
-        store(dlog_w_ptr, tokens, keys, rows_where(tokens.loaded, dlog_w))
+        z, m1, m2 = _terms(dX, S, v, U, word, "a")
+        entering = through + tl.sum(entering + A * z, 0)
+        dA = dot(m2, B, dot(m1, Kd, z))
+        store(da_ptr, tokens, keys, dA * exp(G - log_w))
+        before = sum_rows(document(word)[0], i - 1, dG - A * dA, OPERAND)
+        dlog_w = rows_where(reads_state(word), entering[None, :]) - A * dA + before
+    store(dlog_w_ptr, tokens, keys, rows_where(tokens.loaded, dlog_w))

@@ -21,7 +21,7 @@ class Columns(NamedTuple):
     """Some columns of a row-major matrix. Those past `width` read as 0."""
 
     places: tl.tensor
-    width: tl.constexpr
+    width: tl.tensor
 
 
 @triton.jit
@@ -76,14 +76,19 @@ def dot(x: tl.tensor, y: tl.tensor, total: tl.tensor | None = None):
 
 
 @triton.jit
-def in_band(low: tl.tensor, high: tl.tensor):
-    j = tl.arange(0, low.shape[0])[None, :]
-    return (low[:, None] <= j) & (j <= high[:, None])
+def in_band(low: tl.tensor | None, high: tl.tensor | None):
+    j = tl.arange(0, (high if low is None else low).shape[0])[None, :]
+    if low is None:
+        return j <= high[:, None]
+    elif high is None:
+        return low[:, None] <= j
+    else:
+        return (low[:, None] <= j) & (j <= high[:, None])
 
 
 @triton.jit
-def band(x: tl.tensor, low: tl.tensor, high: tl.tensor):
-    """x, zeroed outside the columns from `low` to `high` of each row."""
+def band(x: tl.tensor, low: tl.tensor | None, high: tl.tensor | None):
+    """x, zeroed outside the columns from `low` to `high` of each row. None is no bound."""
     return tl.where(in_band(low, high), x, 0.0)
 
 
@@ -93,17 +98,16 @@ def rows_where(kept: tl.tensor, x: tl.tensor):
 
 
 @triton.jit
-def sum_rows(low: tl.tensor, high: tl.tensor, x: tl.tensor, OPERAND: tl.constexpr):
+def sum_rows(low: tl.tensor | None, high: tl.tensor | None, x: tl.tensor, OPERAND: tl.constexpr):
     """For each token, the sum of x over its band of rows.
 
     Tensor cores add x up in bf16 parts: 16 bits of it beside bf16 operands, all 24 beside float32 ones.
     """
-    selector = in_band(low, high).to(tl.float32).to(tl.bfloat16)
+    selector = tl.where(in_band(low, high), 1.0, 0.0).to(tl.bfloat16)
     total = tl.zeros(x.shape, tl.float32)
     parts: tl.constexpr = 1 if x.dtype == tl.bfloat16 else 3 if OPERAND == tl.float32 else 2
     rest = x.to(tl.float32)
     for _ in tl.static_range(parts):
-        part = rest.to(tl.bfloat16)
-        total = tl.dot(selector, part, total)
-        rest -= part.to(tl.float32)
+        total = tl.dot(selector, rest.to(tl.bfloat16), total)
+        rest -= rest.to(tl.bfloat16).to(tl.float32)
     return total

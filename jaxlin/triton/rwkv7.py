@@ -73,6 +73,7 @@ class Hopper:
 
 
 class Blocks(NamedTuple):
+    chunk: int
     k: int
     v: int
     warps: int
@@ -80,19 +81,16 @@ class Blocks(NamedTuple):
 
 class Config(NamedTuple):
     operand: str
-    chunk: int
-    forward: Blocks
-    backward: Blocks
+    scans: Blocks
     gradients: Blocks
 
 
 def portable_config(K: int, V: int, operand: str) -> Config:
     """Tile sizes that fit in the 99 KB of shared memory that every GPU from sm_80 on has."""
     k, v = (max(32, triton.next_power_of_2(width)) for width in (K, V))
-    budget = 4096 if operand == "bfloat16" else 2048
-    chunk = max(16, min(budget // 64, budget // k))
-    scan = Blocks(k, min(v, 64 if k <= 128 and operand == "bfloat16" else 32), 4)
-    return Config(operand, chunk, scan, scan, Blocks(32, min(v, 64), 4))
+    if operand == "float32":
+        return Config(operand, Blocks(32 if k <= 64 else 16, k, 32, 4), Blocks(32, 32, 32, 4))
+    return Config(operand, Blocks(min(64, 4096 // k), k, min(v, 64), 4), Blocks(64, 32, min(v, 64), 4))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,9 +103,9 @@ class Portable:
     def forward(
         self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
     ) -> tuple[jax.Array, jax.Array, Arrays | None]:
-        v, (batch, H, K, V), (operand, chunk, blocks, _, _) = inputs[3], state.shape, self.config
-        chunks = triton.cdiv(v.shape[1], chunk)
-        shapes = (batch, H, chunks, K, V), (batch, H, chunks, chunk, chunk), v.shape
+        v, (batch, H, K, V), (operand, blocks, gradients) = inputs[3], state.shape, self.config
+        spans, chunks = triton.cdiv(v.shape[1], gradients.chunk), triton.cdiv(v.shape[1], blocks.chunk)
+        shapes = (batch, H, spans, K, V), (batch, H, chunks, blocks.chunk, blocks.chunk), v.shape
         saved = tuple(ShapeDtypeStruct(shape, operand) for shape in shapes) if save else None
         writes = {"state_ptr": state, "out_ptr": _like(v)[0], "saved_ptrs": saved}
         written = self._launch(scans.rwkv7_forward, blocks, triton.cdiv(V, blocks.v), inputs, packing, {}, writes)
@@ -120,7 +118,7 @@ class Portable:
         _, _, chunks, K, V = states.shape
         dr, dlog_w, dk, dv, da, db, dstates, dx = _like(*inputs, states, u)
 
-        blocks, reads = self.config.backward, {"invs_ptr": invs, "dout_ptr": dout}
+        blocks, reads = self.config.scans, {"invs_ptr": invs, "dout_ptr": dout}
         writes: dict[str, Any] = {"dstate_ptr": dstate, "dv_ptr": dv, "dstates_ptr": dstates, "dx_ptr": dx}
         scanned = self._launch(scans.rwkv7_backward, blocks, triton.cdiv(V, blocks.v), inputs, packing, reads, writes)
 
@@ -141,8 +139,10 @@ class Portable:
         reads: dict[str, Any],
         writes: dict[str, Any],
     ) -> dict[str, Any]:
-        (batch, T, H, K), V, chunk = inputs[0].shape, inputs[3].shape[-1], self.config.chunk
+        (batch, T, H, K), V, chunk = inputs[0].shape, inputs[3].shape[-1], blocks.chunk
         reads = {"input_ptrs": inputs, "packing_ptr": words(packing, chunk), **reads}
         sizes = {"T": T, "H": H, "K": K, "V": V, "CHUNK": chunk, "BLOCK_K": blocks.k, "BLOCK_V": blocks.v}
+        if "SPAN" in kernel.arg_names:
+            sizes["SPAN"] = self.config.gradients.chunk
         programs, operand = batch * H * programs_a_head, getattr(tl, self.config.operand)
         return launch(kernel, self.compute_capability, programs, reads, writes, blocks.warps, OPERAND=operand, **sizes)

@@ -6,11 +6,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..decay import MILD_LOG_W, beside, floored
+from ..decay import LOG2E, MILD_LOG_W, beside, floored
 from . import ptx
 from .tiles import ROWS, SIZE, Tile, done, get, load, more, ones, pack, publish, put, start, tile, tiles, tr, unpack
 
-LOG2E = gl.constexpr(1.4426950408889634)
 
 
 @gluon.jit

@@ -232,6 +232,7 @@ def rwkv7_backward(
             growth = gl.exp2(G * -LOG2E)
             dG = now(get(K) * dK)
             send(dk, at, Spare, dK * growth)
+            prefetch(key_sources + value_sources, key_tiles + value_tiles, earlier, chunk > 0)
             dB = done((start_key_gradient(t, U, coming_scores, i, words),))[0]
             coming_scores = start_scores(dO, V, U)
             dG = now(dG + get(B) * dB)
