@@ -5,7 +5,7 @@ import pytest
 
 import jaxlin
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the test processes share one GPU
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # hold no memory: the test processes share one GPU
 jax.config.update("jax_num_cpu_devices", 4)
 
 KERNELS_ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "triton_portable")]

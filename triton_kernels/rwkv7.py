@@ -66,21 +66,20 @@ def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tens
     CHUNK: tl.constexpr = word.shape[0]
     i, log_w, raw = tl.arange(0, CHUNK), load(input_ptrs[1], tokens, keys), load_keys(input_ptrs, tokens, keys)
     harsh, decay = is_harsh(log_w), chunk_decay(log_w)
+    own, factor = level_factors(log_w, CHUNK, True, OPERAND)
     if harsh:
-        ab = tl.zeros([CHUNK, CHUNK], tl.float32)
-        ak, rb, rk = ab, ab, ab
-        for level in tl.range(levels(CHUNK) + 1, disable_licm=True):
-            half = CHUNK // 2 >> level
-            own, factor = level_factors(log_w, half, is_query(i, half), OPERAND)
-            scores, paired = _scores(*decayed(raw, own, factor, factor, OPERAND)), in_band(*sibling(i, half))
-            ab, ak = tl.where(paired, scores[0], ab), tl.where(paired, scores[1], ak)
-            rb, rk = tl.where(paired, scores[2], rb), tl.where(paired, scores[3], rk)
-        own, factor = level_factors(log_w, CHUNK, True, OPERAND)
-        R, A, K, B = decayed(raw, own, factor, level_factors(log_w, CHUNK, False, OPERAND)[1], OPERAND)
+        leaving = level_factors(log_w, CHUNK, False, OPERAND)[1]
     else:
-        G = running_sum(log_w, OPERAND)
-        R, A, K, B = decayed(raw, exp(G), exp(G - log_w), exp(-G), OPERAND)
-        ab, ak, rb, rk = _scores(R, A, K, B)
+        leaving = 1 / own
+    R, A, K, B = decayed(raw, own, factor, leaving, OPERAND)
+    ab, ak, rb, rk = _scores(R, A, K, B)
+    ab, ak, rb, rk = ab.to(OPERAND), ak.to(OPERAND), rb.to(OPERAND), rk.to(OPERAND)
+    for level in tl.range(tl.where(harsh, levels(CHUNK) + 1, 0), disable_licm=True):
+        half = CHUNK // 2 >> level
+        own, factor = level_factors(load(input_ptrs[1], tokens, keys), half, is_query(i, half), OPERAND)
+        scores, paired = _scores(*decayed(load_keys(input_ptrs, tokens, keys), own, factor, factor, OPERAND)), in_band(*sibling(i, half))
+        ab, ak = tl.where(paired, scores[0].to(OPERAND), ab), tl.where(paired, scores[1].to(OPERAND), ak)
+        rb, rk = tl.where(paired, scores[2].to(OPERAND), rb), tl.where(paired, scores[3].to(OPERAND), rk)
     first, reads, writes = document(word)[0], reads_state(word), writes_state(word, CHUNK)
     return Chunk(
         rows_where(reads, R),

@@ -14,6 +14,7 @@ from jaxlin.packing import Packing, pack, zero_if_reset_first
 Implementation = Literal["triton", "triton_portable", "interpret", "xla", "reference"]
 
 MAX_K, MAX_V = 256, 512
+MAX_T, MAX_CHANNELS = 2**30, 2**25  # the kernels count tokens, and elements within a chunk, in 32 bits
 
 
 def given(
@@ -74,4 +75,7 @@ def _beyond_kernels(inputs: dict[str, jax.Array]) -> str | None:
             return f"{letter} <= {most}, got {name} with {letter} = {x.shape[-1]}"
         if x.dtype == jnp.float64:
             return f"bfloat16, float16 or float32, got {name} in float64"
-    return None
+    T, H, K = inputs["k"].shape[-3:]
+    if (channels := H * max(K, inputs["v"].shape[-1])) >= MAX_CHANNELS:
+        return f"H * max(K, V) < {MAX_CHANNELS}, got {channels}"
+    return f"T < {MAX_T}, got {T}" if T >= MAX_T else None

@@ -1,0 +1,96 @@
+"""Bad calls fail while tracing, and say which argument is wrong, what was expected and what came."""
+
+import functools
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from harness import check, sample
+
+import jaxlin
+
+GOOD = sample(T=9, K=16, V=8, H=4)
+TOKENS = np.zeros((2, 9), bool)
+
+BAD = [
+    (
+        {"log_w": GOOD["log_w"].swapaxes(1, 2)},
+        "log_w must have k's shape (2, 9, 4, 16), got (2, 4, 9, 16). Time comes before heads.",
+    ),
+    ({"a": GOOD["a"][..., :8]}, "a must have k's shape (2, 9, 4, 16), got (2, 9, 4, 8)"),
+    ({"v": GOOD["v"][:, :5]}, "v must have k's shape (2, 9, 4, 16) on all but the last axis, got (2, 5, 4, 8)"),
+    ({"k": GOOD["k"][0, 0]}, "k must have shape [..., T, H, K], got (4, 16)"),
+    ({"v": GOOD["v"].astype("int32")}, "v must be bfloat16, float16 or float32, got int32"),
+    ({"r": GOOD["r"].astype("complex64")}, "r must be bfloat16, float16 or float32, got complex64"),
+    ({"b": None}, "b must be a JAX or NumPy array, got NoneType"),
+    (
+        {"initial_state": GOOD["initial_state"].mT},
+        "initial_state must have shape [..., H, K, V] = (2, 4, 16, 8), got (2, 4, 8, 16). Swap its last two axes.",
+    ),
+    ({"initial_state": np.zeros((3, 4, 16, 8))}, "= (2, 4, 16, 8), got (3, 4, 16, 8)"),
+    ({"resets": TOKENS, "segment_ids": np.int32(TOKENS)}, "at most one of resets and segment_ids, got both"),
+    ({"resets": np.int32(TOKENS)}, "resets must be bool, got int32"),
+    ({"segment_ids": np.float32(TOKENS)}, "segment_ids must be of an integer dtype, got float32"),
+    ({"mask": TOKENS.T}, "mask must have shape [..., T] = (2, 9), got (9, 2)"),
+    ({"scale": np.ones(4)}, "scale must be a scalar, got shape (4,)"),
+    ({"scale": None}, "scale must be a real number, got None"),
+    ({"implementation": "cuda"}, "'xla', 'reference'), got 'cuda'"),
+]
+
+
+@pytest.mark.parametrize(("change", "message"), BAD, ids=[message[:40] for _, message in BAD])
+def test_bad_arguments(change, message):
+    with pytest.raises((TypeError, ValueError), match=f"^rwkv7: .*{re.escape(message)}"):
+        jax.eval_shape(lambda: jaxlin.rwkv7(**GOOD | change))
+
+
+def test_a_call_in_another_librarys_order():
+    with pytest.raises(TypeError, match="takes 3 positional arguments"):
+        jaxlin.rwkv7(*(GOOD[name] for name in ("r", "log_w", "k", "v", "a", "b")))
+
+
+@pytest.mark.parametrize("name", ["triton", "triton_portable", "interpret"])
+@pytest.mark.parametrize(
+    ("shape", "V", "message"),
+    [
+        ((2, 1, 512), 8, "K <= 256, got k with K = 512"),
+        ((2, 1, 8), 513, "V <= 512, got v with V = 513"),
+        ((2, 2**17, 256), 8, "H * max(K, V) < 33554432, got 33554432"),
+        ((2**30, 1, 1), 1, "T < 1073741824, got 1073741824"),
+    ],
+)
+def test_a_named_kernel_never_falls_back(name, shape, V, message):
+    arrays = {each: jax.ShapeDtypeStruct(shape, "bfloat16") for each in ("r", "k", "log_w", "a", "b")}
+    with pytest.raises(ValueError, match=re.escape(f'needs {message}. Use implementation="xla".')):
+        op = functools.partial(jaxlin.rwkv7, implementation=name)
+        jax.eval_shape(op, v=jax.ShapeDtypeStruct((*shape[:2], V), "bfloat16"), **arrays)
+
+
+def test_the_default_takes_heads_too_wide_for_the_kernels(monkeypatch):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
+    check(None, sample(T=3, K=300, V=8))
+
+
+@pytest.mark.parametrize(("capability", "default"), [(0, "xla"), (75, "xla"), (80, "triton"), (120, "triton")])
+def test_the_default_follows_the_device(monkeypatch, capability, default):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
+    assert jaxlin.default_implementation() == default
+
+
+def test_kernels_on_the_cpu_are_refused():
+    with jax.default_device("cpu"), pytest.raises(ValueError, match=r"compute capability 8\.0 or later, got cpu"):
+        jaxlin.rwkv7(**GOOD, implementation="triton")
+
+
+def test_xla_runs_where_triton_and_torch_cannot_be_imported():
+    script = """
+import sys
+sys.modules.update(triton=None, jax_triton=None, torch=None)
+import jax.numpy as jnp, jaxlin
+x = jnp.ones((1, 1, 4))
+print(jaxlin.rwkv7(x, x, x, log_w=-x, a=x, b=x, implementation="xla")[0].sum())
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "16.0\n"

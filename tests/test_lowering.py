@@ -1,0 +1,126 @@
+"""The kernels compile for each GPU, and fit it, on a machine without one."""
+
+import functools
+import itertools
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+import triton
+from harness import SEQUENCES
+from jax.sharding import PartitionSpec as P
+from jax_triton import triton_lib
+
+import jaxlin
+from jaxlin.triton.rwkv7 import portable_config
+
+KB = 1024
+SHARED_MEMORY = {80: 163 * KB, 89: 99 * KB, 90: 227 * KB, 120: 99 * KB}
+TWO_A_MULTIPROCESSOR = 113 * KB
+
+# The largest widths that select each portable configuration.
+WIDTHS = itertools.product((16, 32, 64, 128, 256), (16, 32, 64, 128, 256, 512), ("bfloat16", "float32"))
+CONFIGURATIONS = list({portable_config(*each): each for each in WIDTHS}.values())
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The kernels that jax-triton compiles during a test."""
+    results, compile_ttir = [], triton_lib.compile_ttir_inplace
+
+    def record(*arguments):
+        results.append(compile_ttir(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
+    monkeypatch.setattr(triton_lib.TritonFunction, "_kernel_cache", property(lambda _: {}))
+    return results
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
+
+
+def shapes(K=64, V=64, dtype="bfloat16", log_w_dtype=None, T=200):
+    arrays = {name: jax.ShapeDtypeStruct((4, T, 2, V if name == "v" else K), dtype) for name in SEQUENCES}
+    return arrays | {"log_w": jax.ShapeDtypeStruct((4, T, 2, K), log_w_dtype or dtype)}
+
+
+def loss(arrays, mask=None, implementation=None):
+    out, state = jaxlin.rwkv7(**arrays, mask=mask, implementation=implementation)
+    return (out**2).sum() + state.sum()
+
+
+def lower(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def launches(text):
+    return text.count(f"custom_call @{triton_lib.CUSTOM_CALL_TARGET_NAME}")
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(("K", "V", "dtype"), CONFIGURATIONS)
+def test_portable_configurations_fit(monkeypatch, compiled, capability, K, V, dtype):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
+    step = jax.grad(functools.partial(loss, implementation="triton_portable"))
+    lower(step, shapes(K, V, dtype, "float32"), jax.ShapeDtypeStruct((4, 200), bool))
+    assert len(compiled) == 3
+    assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[capability]
+    assert all(re.search(r"^\.version 8\.7$", kernel.binary, re.MULTILINE) for kernel in compiled)
+
+
+@pytest.mark.parametrize("log_w_dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_hopper_kernels_fit_twice_and_assemble(hopper, compiled, tmp_path, log_w_dtype, packed):
+    lower(jax.grad(loss), shapes(log_w_dtype=log_w_dtype), jax.ShapeDtypeStruct((4, 200), bool) if packed else None)
+    assert [kernel.name for kernel in compiled] == ["rwkv7_forward", "rwkv7_backward"]
+    for kernel in compiled:
+        assert kernel.shared_mem_bytes <= TWO_A_MULTIPROCESSOR
+        (tmp_path / "kernel.ptx").write_text(kernel.binary)
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
+        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+        assert "serialized" not in report  # too many live registers make every matrix product wait
+
+
+@pytest.mark.parametrize(("implementation", "dtype"), [("triton", "bfloat16"), ("triton_portable", "float16")])
+def test_one_token_lowers(hopper, implementation, dtype):
+    assert launches(lower(functools.partial(loss, implementation=implementation), shapes(dtype=dtype, T=1))) == 1
+
+
+def test_transformed_calls_lower_to_one_launch_each_way_and_no_collective(hopper):
+    mesh = jax.sharding.AbstractMesh((2, 2), ("rows", "heads"), (jax.sharding.AxisType.Auto,) * 2)
+    spec = P("rows", None, "heads")
+    text = lower(jax.shard_map(jax.vmap(jax.grad(loss)), mesh=mesh, in_specs=spec, out_specs=spec), shapes())
+    assert launches(text) == 2
+    assert not re.search("all_gather|all_reduce", text)
+
+
+def test_checkpoint_trades_saved_tiles_for_a_second_forward_pass(hopper):
+    def cost(transform):
+        def model(arrays):
+            def layer(v, _):
+                return jaxlin.rwkv7(**arrays | {"v": v})[0], None
+
+            return jax.lax.scan(transform(layer), arrays["v"], length=2)[0].sum()
+
+        residuals = jax.eval_shape(lambda x: jax.vjp(model, x)[1], shapes())
+        return launches(lower(jax.grad(model), shapes())), sum(x.size for x in jax.tree.leaves(residuals))
+
+    by_name = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("jaxlin"))
+    plain, recomputed, named = cost(lambda layer: layer), cost(jax.checkpoint), cost(by_name)
+    assert (plain[0], recomputed[0], named[0]) == (2, 3, 2)
+    assert recomputed[1] < 0.6 * min(plain[1], named[1])
+
+
+def test_compiling_leaves_nothing_to_report_at_exit():
+    script = """
+import jax, jaxlin
+jaxlin.device.compute_capability = lambda: 90
+x = jax.ShapeDtypeStruct((64, 1, 64), "bfloat16")
+jax.jit(lambda x: jaxlin.rwkv7(x, x, x, log_w=x, a=x, b=x)).trace(x).lower(lowering_platforms=("cuda",))
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == ""
