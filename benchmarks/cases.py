@@ -6,6 +6,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+import jaxlin
+
 BYTES_A_SECOND = 3.0e12  # a device-to-device copy on an H100 80GB HBM3, reads and writes counted
 
 
@@ -20,7 +22,7 @@ class Case:
     backward: bool = True
     packed: bool = False  # a reset every 256 tokens on average
     harsh: bool = False  # unbounded decays, as in RWKV6
-    implementation: str | None = None
+    implementation: jaxlin.Implementation | None = None
 
 
 CASES = {

@@ -17,7 +17,9 @@ inputs = {name: jnp.asarray(x, jnp.bfloat16) for name, x in inputs.items()}
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
-def forward_and_backward(inputs: dict[str, jax.Array], implementation: str | None = None) -> dict[str, jax.Array]:
+def forward_and_backward(
+    inputs: dict[str, jax.Array], implementation: jaxlin.Implementation | None = None
+) -> dict[str, jax.Array]:
     def loss(inputs: dict[str, jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
         out, state = jaxlin.rwkv7(**inputs, implementation=implementation)
         return jnp.mean(out * target), {"out": out, "state": state}

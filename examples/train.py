@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 import jaxlin
+from jaxlin import Implementation
 
 HEAD = 64
 LAYERS = 2
@@ -43,7 +44,7 @@ def normalise(x: jax.Array, epsilon: float = 1e-5) -> jax.Array:
     return jax.nn.standardize(x.astype(jnp.float32), epsilon=epsilon)
 
 
-def time_mix(w: Weights, x: jax.Array, documents: jax.Array, implementation: str) -> jax.Array:
+def time_mix(w: Weights, x: jax.Array, documents: jax.Array, implementation: Implementation) -> jax.Array:
     continues = jnp.pad(documents[:, 1:] == documents[:, :-1], ((0, 0), (1, 0)))
     x += (jnp.roll(x, 1, axis=1) * continues[..., None] - x) * w["mix"]
 
@@ -59,7 +60,9 @@ def time_mix(w: Weights, x: jax.Array, documents: jax.Array, implementation: str
     return (normalise(out, 64e-5).reshape(x.shape) * jax.nn.sigmoid(x @ w["gate"])) @ w["out"]
 
 
-def loss(model: tuple[Weights, list[Weights]], text: jax.Array, documents: jax.Array, implementation: str) -> jax.Array:
+def loss(
+    model: tuple[Weights, list[Weights]], text: jax.Array, documents: jax.Array, implementation: Implementation
+) -> jax.Array:
     ends, layers = model
     x = ends["embed"][text[:, :-1]]
     for w in layers:
@@ -68,7 +71,9 @@ def loss(model: tuple[Weights, list[Weights]], text: jax.Array, documents: jax.A
     return optax.softmax_cross_entropy_with_integer_labels(normalise(x) @ ends["head"], text[:, 1:]).mean()
 
 
-def train(implementation: str, steps: int = 300, batch: int = 16, length: int = 256, width: int = 256) -> np.ndarray:
+def train(
+    implementation: Implementation, steps: int = 300, batch: int = 16, length: int = 256, width: int = 256
+) -> np.ndarray:
     """The loss at each step, in nats a byte. Every implementation gets the same weights and batches."""
     pages = [np.frombuffer(page.encode(), np.uint8) for page in topics.values()]
     text = np.concatenate(pages).astype(np.int32)

@@ -13,7 +13,9 @@ class Packing(NamedTuple):
     mask: jax.Array
 
 
-def pack(resets: jax.Array | None = None, segment_ids: jax.Array | None = None, mask: jax.Array | None = None) -> Packing | None:
+def pack(
+    resets: jax.Array | None = None, segment_ids: jax.Array | None = None, mask: jax.Array | None = None
+) -> Packing | None:
     """Settle the packing options, which have one shape, as if the masked tokens were deleted."""
     if segment_ids is not None:
         resets = _changes(segment_ids, mask)

@@ -20,7 +20,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU from sm_80 on")
 
 
-@pytest.fixture(params=["reference", "xla", "interpret", *KERNELS_ON_GPU])
+# Session scope runs the tests of one implementation together, so that a process reuses what it has compiled.
+@pytest.fixture(scope="session", params=["reference", "xla", "interpret", *KERNELS_ON_GPU])
 def implementation(request):
     return request.param
 

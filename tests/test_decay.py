@@ -56,7 +56,9 @@ def test_each_head_is_right_on_its_own(implementation, dtype):
 
 def test_the_gradient_of_an_unbounded_decay_parameter(implementation):
     arrays = sample(log_w=DECAYS["unbounded"])
-    got, want = ({"dz": np.float64(x["dlog_w"]) * arrays["log_w"]} for x in (run(implementation, arrays), exact(arrays)))
+    got, want = (
+        {"dz": np.float64(x["dlog_w"]) * arrays["log_w"]} for x in (run(implementation, arrays), exact(arrays))
+    )
     assert_close(got, want)
 
 

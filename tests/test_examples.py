@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_quickstart(capsys):
-    runpy.run_path(ROOT / "examples/quickstart.py")
+    runpy.run_path(str(ROOT / "examples/quickstart.py"))
     printed = capsys.readouterr().out
     distances = [float(x) for x in re.findall(r"^  \w+ +(\S+)$", printed, re.MULTILINE)]
     assert f'"{jaxlin.default_implementation()}"' in printed

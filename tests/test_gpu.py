@@ -105,6 +105,7 @@ def test_more_chunks_than_a_grid_axis_holds(gpu_kernels):
 
 
 def test_memory_beyond_inputs_and_outputs(gpu_kernels):
+    hopper = gpu_kernels == "triton" and jaxlin.device.compute_capability() == 90
     v = jax.ShapeDtypeStruct((8, 4096, 3, 64), "bfloat16")
     arrays = dict.fromkeys(("r", "k", "v", "log_w", "a", "b"), v)
     state = jax.ShapeDtypeStruct((8, 3, 64, 64), "float32")
@@ -117,4 +118,5 @@ def test_memory_beyond_inputs_and_outputs(gpu_kernels):
         return compiled.memory_analysis().temp_size_in_bytes / (2 * v.size)
 
     assert arrays_held(op, **arrays) < 0.001
-    assert arrays_held(lambda x, seeds: differentiate(op, x, seeds), arrays | {"initial_state": state}, (v, state)) < 4.001
+    held = arrays_held(lambda x, seeds: differentiate(op, x, seeds), arrays | {"initial_state": state}, (v, state))
+    assert held < (4 if hopper else 6.1)

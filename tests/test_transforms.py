@@ -57,7 +57,9 @@ def test_vmap_over_cotangents_alone(op):
     assert not got["dk"][0].any()
 
 
-@pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.save_only_these_names("jaxlin")], ids=["all", "named"])
+@pytest.mark.parametrize(
+    "policy", [None, jax.checkpoint_policies.save_only_these_names("jaxlin")], ids=["all", "named"]
+)
 def test_scan_of_checkpointed_calls(op, policy):
     def halves(arrays, resets):
         def step(state, piece):
@@ -78,7 +80,9 @@ def test_shard_map_over_rows_and_heads(op, implementation, check_vma):
     mesh = jax.make_mesh(shape, ("rows", "heads"), (jax.sharding.AxisType.Auto,) * 2, devices=devices)
     sequence = P("rows", None, "heads")
     specs = dict.fromkeys(SEQUENCES, sequence) | {"initial_state": P("heads")}, P("rows")
-    assert_right(jax.shard_map(op, mesh=mesh, in_specs=specs, out_specs=(sequence, P("rows", "heads")), check_vma=check_vma))
+    assert_right(
+        jax.shard_map(op, mesh=mesh, in_specs=specs, out_specs=(sequence, P("rows", "heads")), check_vma=check_vma)
+    )
 
 
 def test_pmap(op, implementation):

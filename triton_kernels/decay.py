@@ -30,37 +30,37 @@ def levels(chunk: int) -> int:
 
 
 @triton.jit
-def exp(x: tl.tensor):
+def exp(x: tl.tensor) -> tl.tensor:
     """Two instructions, where tl.exp spends three more on denormal results."""
     return tl.exp2(x * LOG2E)
 
 
 @triton.jit
-def floored(log_w: tl.tensor):
+def floored(log_w: tl.tensor) -> tl.tensor:
     return tl.where(log_w < FLOOR_LOG_W, FLOOR_LOG_W, log_w)
 
 
 @triton.jit
-def block(i: tl.tensor, half: tl.tensor):
+def block(i: tl.tensor, half: tl.tensor) -> tl.tuple:
     """The band of token i's own block."""
     size = tl.maximum(half, 1)
     return i & -size, i | (size - 1)
 
 
 @triton.jit
-def sibling(i: tl.tensor, half: tl.tensor):
+def sibling(i: tl.tensor, half: tl.tensor) -> tl.tuple:
     """The band of the tokens that token i is paired with at this level."""
     return block(i ^ half, half)
 
 
 @triton.jit
-def beside(i: tl.tensor, half: tl.tensor, before: tl.tensor):
+def beside(i: tl.tensor, half: tl.tensor, before: tl.tensor) -> tl.tuple:
     """The band of the tokens of i's block that come before i, or else after it."""
     low, high = block(i, half)
     return tl.where(before, low, i + 1), tl.where(before, i - 1, high)
 
 
 @triton.jit
-def is_query(i: tl.tensor, half: tl.tensor):
+def is_query(i: tl.tensor, half: tl.tensor) -> tl.tensor:
     """Whether i is in the later sibling. Its factor then spans the tokens before it, and otherwise those after."""
     return (i & half) != 0

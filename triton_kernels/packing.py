@@ -16,24 +16,24 @@ CHUNK_DELETES = tl.constexpr(1 << 18)  # some token of this chunk is masked out
 
 
 @triton.jit
-def document(word: tl.tensor):
+def document(word: tl.tensor) -> tl.tuple:
     """The band of each token's document. It starts at -1 if the document began before this chunk."""
     return (word & 0xFF) - 1, (word >> LAST_SHIFT) & 0xFF
 
 
 @triton.jit
-def reads_state(word: tl.tensor):
+def reads_state(word: tl.tensor) -> tl.tensor:
     """Whether each token sees the state that enters the chunk."""
     return (word & 0xFF) == 0
 
 
 @triton.jit
-def writes_state(word: tl.tensor, CHUNK: tl.constexpr):
+def writes_state(word: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     """Whether each token reaches the state that leaves the chunk."""
     return document(word)[1] == CHUNK - 1
 
 
 @triton.jit
-def carries_state(word: tl.tensor):
+def carries_state(word: tl.tensor) -> tl.tensor:
     """1.0 if the state that enters the chunk also leaves it, else 0.0."""
     return tl.min(tl.where(word & CHUNK_RESETS == 0, 1.0, 0.0))

@@ -21,8 +21,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .decay import exp, is_query, levels, sibling
-from .factors import chunk_decay, is_harsh, level_factors, running_sum
+from .decay import is_query, levels, sibling
+from .factors import chunk_decay, is_harsh, level_factors
 from .packing import carries_state, document, reads_state, writes_state
 from .tiles import Columns, Rows, band, block_columns, chunk_rows, dot, in_band, load, matrix_rows, rows_where, store
 from .triangular import invert
@@ -44,59 +44,65 @@ class Chunk(NamedTuple):
 
 
 @triton.jit
-def load_keys(input_ptrs: tl.tuple, tokens: Rows, keys: Columns):
+def load_keys(input_ptrs: tl.tuple, tokens: Rows, keys: Columns) -> tl.tuple:
     """r, a, k and b."""
     r_ptr, _, k_ptr, _, a_ptr, b_ptr = input_ptrs
     return load(r_ptr, tokens, keys), load(a_ptr, tokens, keys), load(k_ptr, tokens, keys), load(b_ptr, tokens, keys)
 
 
 @triton.jit
-def decayed(raw: tl.tuple, r_factor: tl.tensor, a_factor: tl.tensor, key_factor: tl.tensor, OPERAND: tl.constexpr):
+def decayed(
+    raw: tl.tuple, r_factor: tl.tensor, a_factor: tl.tensor, key_factor: tl.tensor, OPERAND: tl.constexpr
+) -> tl.tuple:
     r, a, k, b = raw
-    return (r * r_factor).to(OPERAND), (a * a_factor).to(OPERAND), (k * key_factor).to(OPERAND), (b * key_factor).to(OPERAND)
+    R, A, K, B = r * r_factor, a * a_factor, k * key_factor, b * key_factor
+    return R.to(OPERAND), A.to(OPERAND), K.to(OPERAND), B.to(OPERAND)
 
 
 @triton.jit
-def _scores(R: tl.tensor, A: tl.tensor, K: tl.tensor, B: tl.tensor):
-    return dot(A, B.T), dot(A, K.T), dot(R, B.T), dot(R, K.T)
+def _scores(R: tl.tensor, A: tl.tensor, K: tl.tensor, B: tl.tensor) -> tl.tuple:
+    return dot(A, B.T).to(A.dtype), dot(A, K.T).to(A.dtype), dot(R, B.T).to(A.dtype), dot(R, K.T).to(A.dtype)
 
 
 @triton.jit
-def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tensor, OPERAND: tl.constexpr):
+def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tensor, OPERAND: tl.constexpr) -> Chunk:
     CHUNK: tl.constexpr = word.shape[0]
     i, log_w, raw = tl.arange(0, CHUNK), load(input_ptrs[1], tokens, keys), load_keys(input_ptrs, tokens, keys)
     harsh, decay = is_harsh(log_w), chunk_decay(log_w)
     own, factor = level_factors(log_w, CHUNK, True, OPERAND)
     if harsh:
-        leaving = level_factors(log_w, CHUNK, False, OPERAND)[1]
+        key_factor = level_factors(log_w, CHUNK, False, OPERAND)[1]
     else:
-        leaving = 1 / own
-    R, A, K, B = decayed(raw, own, factor, leaving, OPERAND)
+        key_factor = 1 / own
+    R, A, K, B = decayed(raw, own, factor, key_factor, OPERAND)
     ab, ak, rb, rk = _scores(R, A, K, B)
-    ab, ak, rb, rk = ab.to(OPERAND), ak.to(OPERAND), rb.to(OPERAND), rk.to(OPERAND)
+    # A harsh chunk replaces every score, level by level. Loading again takes fewer registers than keeping.
     for level in tl.range(tl.where(harsh, levels(CHUNK) + 1, 0), disable_licm=True):
         half = CHUNK // 2 >> level
         own, factor = level_factors(load(input_ptrs[1], tokens, keys), half, is_query(i, half), OPERAND)
-        scores, paired = _scores(*decayed(load_keys(input_ptrs, tokens, keys), own, factor, factor, OPERAND)), in_band(*sibling(i, half))
-        ab, ak = tl.where(paired, scores[0].to(OPERAND), ab), tl.where(paired, scores[1].to(OPERAND), ak)
-        rb, rk = tl.where(paired, scores[2].to(OPERAND), rb), tl.where(paired, scores[3].to(OPERAND), rk)
+        scores = _scores(*decayed(load_keys(input_ptrs, tokens, keys), own, factor, factor, OPERAND))
+        paired = in_band(*sibling(i, half))
+        ab, ak = tl.where(paired, scores[0], ab), tl.where(paired, scores[1], ak)
+        rb, rk = tl.where(paired, scores[2], rb), tl.where(paired, scores[3], rk)
     first, reads, writes = document(word)[0], reads_state(word), writes_state(word, CHUNK)
     return Chunk(
         rows_where(reads, R),
         rows_where(reads, A),
         rows_where(writes, K),
         rows_where(writes, B),
-        band(ab, first, i - 1).to(OPERAND),
-        band(ak, first, i - 1).to(OPERAND),
-        band(rb, first, i).to(OPERAND),
-        band(rk, first, i).to(OPERAND),
+        band(ab, first, i - 1),
+        band(ak, first, i - 1),
+        band(rb, first, i),
+        band(rk, first, i),
         tl.where(harsh, decay, 1.0)[:, None] * carries_state(word),
         tl.where(harsh, 1.0, decay)[:, None],
     )
 
 
 @triton.jit
-def _save_state(ptr: tl.tensor, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor):
+def _save_state(
+    ptr: tl.tensor, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor
+) -> None:
     if wanted:
         store(ptr, matrix_rows(span, keys.places, keys.width), values, state)
 
@@ -117,10 +123,11 @@ def rwkv7_forward(
     BLOCK_K: tl.constexpr,  # at least K
     BLOCK_V: tl.constexpr,
     OPERAND: tl.constexpr,
-):
+) -> None:
     blocks, chunks = tl.cdiv(V, BLOCK_V), tl.cdiv(T, CHUNK)
     head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    keys, values, square = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V), block_columns(0, CHUNK, CHUNK)
+    keys, values = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V)
+    square = block_columns(0, CHUNK, CHUNK)
     S = load(state_ptr, matrix_rows(head, keys.places, K), values)
     for chunk in tl.range(chunks, disable_licm=True):
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
@@ -162,10 +169,11 @@ def rwkv7_backward(
     BLOCK_K: tl.constexpr,  # at least K
     BLOCK_V: tl.constexpr,
     OPERAND: tl.constexpr,
-):
+) -> None:
     blocks, chunks = tl.cdiv(V, BLOCK_V), tl.cdiv(T, CHUNK)
     head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    keys, values, square = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V), block_columns(0, CHUNK, CHUNK)
+    keys, values = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V)
+    square = block_columns(0, CHUNK, CHUNK)
     dS = load(dstate_ptr, matrix_rows(head, keys.places, K), values)
     for step in tl.range(chunks, disable_licm=True):
         chunk = chunks - 1 - step

@@ -6,6 +6,7 @@
     dlog_w_t = sum_v(S dS) - (A dA)_t - sum over i < t of (R dR + A dA - K dK - B dB)_i
 
 The terms of dlog_w nearly cancel, so all are formed from the very operands, as rounded, of the matrix products.
+A harsh chunk needs no such terms: each factor of decay.py passes its gradient to the tokens that it spans.
 """
 
 from typing import NamedTuple
@@ -17,19 +18,7 @@ from .decay import beside, exp, is_query, levels, sibling
 from .factors import chunk_decay, is_harsh, level_factors, running_sum
 from .packing import carries_state, document, reads_state, writes_state
 from .rwkv7 import decayed, load_keys
-from .tiles import (
-    Columns,
-    Rows,
-    band,
-    block_columns,
-    chunk_rows,
-    dot,
-    load,
-    matrix_rows,
-    rows_where,
-    store,
-    sum_rows,
-)
+from .tiles import Columns, Rows, band, block_columns, chunk_rows, dot, load, matrix_rows, rows_where, store, sum_rows
 
 
 class Wide(NamedTuple):
@@ -41,12 +30,12 @@ class Wide(NamedTuple):
 
 
 @triton.jit
-def _block(x: Wide, start: tl.tensor):
+def _block(x: Wide, start: tl.tensor) -> tl.tensor:
     return load(x.ptr, x.rows, Columns(x.columns.places + start, x.columns.width))
 
 
 @triton.jit
-def _contract(x: Wide, y: Wide, OPERAND: tl.constexpr):
+def _contract(x: Wide, y: Wide, OPERAND: tl.constexpr) -> tl.tensor:
     """x y'."""
     total = tl.zeros([x.rows.offsets.shape[0], y.rows.offsets.shape[0]], tl.float32)
     for start in range(0, x.columns.width, x.columns.places.shape[0]):
@@ -55,7 +44,7 @@ def _contract(x: Wide, y: Wide, OPERAND: tl.constexpr):
 
 
 @triton.jit
-def _inner(x: Wide, y: Wide):
+def _inner(x: Wide, y: Wide) -> tl.tensor:
     """sum_v(x y)."""
     total = tl.zeros(x.rows.offsets.shape, tl.float32)
     for start in range(0, x.columns.width, x.columns.places.shape[0]):
@@ -64,17 +53,17 @@ def _inner(x: Wide, y: Wide):
 
 
 @triton.jit
-def _terms(y: Wide, state: Wide, p1: Wide, p2: Wide, word: tl.tensor, ROLE: tl.constexpr):
+def _terms(y: Wide, state: Wide, p1: Wide, p2: Wide, word: tl.tensor, ROLE: tl.constexpr) -> tl.tuple:
     """y state', and the causal parts of y p1' and y p2': what the gradient of r, of a or of a key starts from."""
     OPERAND: tl.constexpr = state.ptr.dtype.element_ty
     i, (first, last) = tl.arange(0, word.shape[0]), document(word)
     if ROLE == "key":
-        m1, m2 = band(_contract(y, p1, OPERAND), i, last).to(OPERAND), band(_contract(y, p2, OPERAND), i + 1, last).to(OPERAND)
-        return rows_where(writes_state(word, word.shape[0]), _contract(y, state, OPERAND)), m1, m2
+        low1, low2, high, has_state = i, i + 1, last, writes_state(word, word.shape[0])
     else:
-        i = i if ROLE == "r" else i - 1
-        m1, m2 = band(_contract(y, p1, OPERAND), first, i).to(OPERAND), band(_contract(y, p2, OPERAND), first, i).to(OPERAND)
-        return rows_where(reads_state(word), _contract(y, state, OPERAND)), m1, m2
+        low1, low2, high, has_state = first, first, i if ROLE == "r" else i - 1, reads_state(word)
+    m1 = band(_contract(y, p1, OPERAND), low1, high).to(OPERAND)
+    m2 = band(_contract(y, p2, OPERAND), low2, high).to(OPERAND)
+    return rows_where(has_state, _contract(y, state, OPERAND)), m1, m2
 
 
 @triton.jit
@@ -95,7 +84,7 @@ def rwkv7_gradients(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     OPERAND: tl.constexpr,
-):
+) -> None:
     _, log_w_ptr, _, v_ptr, _, _ = input_ptrs
     dr_ptr, dlog_w_ptr, dk_ptr, da_ptr, db_ptr = gradient_ptrs
     blocks, chunks = tl.cdiv(K, BLOCK_K), tl.cdiv(T, CHUNK)
@@ -107,7 +96,7 @@ def rwkv7_gradients(
     dO, dX = Wide(dout_ptr, tokens, values), Wide(dx_ptr, tokens, values)
     log_w, through = load(log_w_ptr, tokens, keys), _inner(S, dS)
     decay = chunk_decay(log_w)
-    through *= decay * carries_state(word)
+    through *= decay * carries_state(word)  # what every token's decay gains from the state that passes through
 
     if is_harsh(log_w):
         own, factor = level_factors(log_w, CHUNK, True, OPERAND)

@@ -25,29 +25,29 @@ class Columns(NamedTuple):
 
 
 @triton.jit
-def _pointers(ptr: tl.tensor, rows: Rows, columns: Columns):
+def _pointers(ptr: tl.tensor, rows: Rows, columns: Columns) -> tl.tensor:
     return ptr + rows.first * columns.width + (rows.offsets[:, None] * columns.width + columns.places[None, :])
 
 
 @triton.jit
-def load(ptr: tl.tensor, rows: Rows, columns: Columns):
+def load(ptr: tl.tensor, rows: Rows, columns: Columns) -> tl.tensor:
     inside = rows.loaded[:, None] & (columns.places < columns.width)[None, :]
     return tl.load(_pointers(ptr, rows, columns), inside, 0.0)
 
 
 @triton.jit
-def store(ptr: tl.tensor, rows: Rows, columns: Columns, x: tl.tensor):
+def store(ptr: tl.tensor, rows: Rows, columns: Columns, x: tl.tensor) -> None:
     inside = rows.stored[:, None] & (columns.places < columns.width)[None, :]
     tl.store(_pointers(ptr, rows, columns), x.to(ptr.dtype.element_ty), inside)
 
 
 @triton.jit
-def block_columns(block: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+def block_columns(block: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr) -> Columns:
     return Columns(block * BLOCK + tl.arange(0, BLOCK), WIDTH)
 
 
 @triton.jit
-def matrix_rows(matrix: tl.tensor, places: tl.tensor, HEIGHT: tl.constexpr):
+def matrix_rows(matrix: tl.tensor, places: tl.tensor, HEIGHT: tl.constexpr) -> Rows:
     """Rows of one matrix in a stack of them."""
     return Rows(tl.cast(matrix, tl.int64) * HEIGHT, places, places < HEIGHT, places < HEIGHT)
 
@@ -55,7 +55,7 @@ def matrix_rows(matrix: tl.tensor, places: tl.tensor, HEIGHT: tl.constexpr):
 @triton.jit
 def chunk_rows(
     packing_ptr: tl.tensor | None, head: tl.tensor, chunk: tl.tensor, T: tl.tensor, H: tl.constexpr, CHUNK: tl.constexpr
-):
+) -> tl.tuple:
     """One head's rows of a chunk of [batch, T, H, width] arrays, and their packing words.
 
     `head` counts through batch and H. Masked tokens and those past the end read as 0, which makes them inert.
@@ -70,13 +70,13 @@ def chunk_rows(
 
 
 @triton.jit
-def dot(x: tl.tensor, y: tl.tensor, total: tl.tensor | None = None):
+def dot(x: tl.tensor, y: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
     """total + x y, with x rounded to y's dtype. float32 operands keep their precision."""
-    return tl.dot(x.to(y.dtype), y, total, input_precision="tf32x3")
+    return tl.dot(x.to(y.dtype), y, total, input_precision="bf16x6")
 
 
 @triton.jit
-def in_band(low: tl.tensor | None, high: tl.tensor | None):
+def in_band(low: tl.tensor | None, high: tl.tensor | None) -> tl.tensor:
     j = tl.arange(0, (high if low is None else low).shape[0])[None, :]
     if low is None:
         return j <= high[:, None]
@@ -87,18 +87,18 @@ def in_band(low: tl.tensor | None, high: tl.tensor | None):
 
 
 @triton.jit
-def band(x: tl.tensor, low: tl.tensor | None, high: tl.tensor | None):
+def band(x: tl.tensor, low: tl.tensor | None, high: tl.tensor | None) -> tl.tensor:
     """x, zeroed outside the columns from `low` to `high` of each row. None is no bound."""
     return tl.where(in_band(low, high), x, 0.0)
 
 
 @triton.jit
-def rows_where(kept: tl.tensor, x: tl.tensor):
+def rows_where(kept: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.where(kept[:, None], x, 0.0)
 
 
 @triton.jit
-def sum_rows(low: tl.tensor | None, high: tl.tensor | None, x: tl.tensor, OPERAND: tl.constexpr):
+def sum_rows(low: tl.tensor | None, high: tl.tensor | None, x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     """For each token, the sum of x over its band of rows.
 
     Tensor cores add x up in bf16 parts: 16 bits of it beside bf16 operands, all 24 beside float32 ones.

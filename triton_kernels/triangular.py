@@ -8,7 +8,7 @@ from .tiles import band, dot
 
 
 @triton.jit
-def invert(lower: tl.tensor):
+def invert(lower: tl.tensor) -> tl.tensor:
     """(I - lower)^-1 for a strictly lower matrix, by doubling the inverted diagonal blocks.
 
     The shorter product (I + L)(I + L^2)(I + L^4)... passes through huge cancelling terms when tokens repeat.

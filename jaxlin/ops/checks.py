@@ -3,11 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
-_KINDS = {
-    "float": (FLOATS, "bfloat16, float16 or float32"),
+_KINDS: dict[str, tuple[tuple[DTypeLike, ...], str]] = {
+    "float": ((jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64), "bfloat16, float16 or float32"),
     "bool": ((jnp.bool_,), "bool"),
     "int": ((jnp.integer,), "of an integer dtype"),
 }
@@ -48,7 +47,9 @@ def broadcast(op: str, name: str, x: jax.Array, lead: tuple[int, ...], **axes: i
     if x.shape[-len(tail) :] != tail or not fits:
         transposed = len(tail) > 1 and tail[-1] != tail[-2] and x.shape[-2:] == (tail[-1], tail[-2])
         hint = "Swap its last two axes." if transposed else "Only its leading axes broadcast."
-        raise ValueError(f"{op}: {name} must have shape [..., {', '.join(axes)}] = {lead + tail}, got {x.shape}. {hint}")
+        raise ValueError(
+            f"{op}: {name} must have shape [..., {', '.join(axes)}] = {lead + tail}, got {x.shape}. {hint}"
+        )
     return jnp.broadcast_to(x, lead + tail)
 
 

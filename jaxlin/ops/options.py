@@ -40,7 +40,9 @@ def settle(op: str, inputs: dict[str, jax.Array], options: dict[str, jax.Array])
     """The initial state [..., H, K, V], in float32 unless an input is float64, and the packing."""
     lead, (T, H, K), V = inputs["k"].shape[:-3], inputs["k"].shape[-3:], inputs["v"].shape[-1]
     dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in inputs.values()) else jnp.float32
-    per_token = {name: checks.broadcast(op, name, x, lead, T=T) for name, x in options.items() if name != "initial_state"}
+    per_token = {
+        name: checks.broadcast(op, name, x, lead, T=T) for name, x in options.items() if name != "initial_state"
+    }
     packing = pack(**per_token)
     if "initial_state" not in options:
         return jnp.zeros((*lead, H, K, V), dtype), packing

@@ -2,10 +2,11 @@
 
 Triton's own entry needs torch tensors and `TRITON_INTERPRET=1`, which breaks `triton_call`, and it computes on
 bf16 bit patterns as if they were integers. This one takes NumPy buffers, rounds as a GPU does, and leaves nothing
-patched. It emulates neither tf32 nor races.
+patched. It emulates neither races nor the rounding of float32 products.
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -87,6 +88,11 @@ def _patched() -> Iterator[None]:
     scope.set_attr(InterpreterBuilder, "binary_op", binary)
     scope.set_attr(InterpreterBuilder, "create_dot", dot)
     scope.set_attr(InterpreterBuilder, "get_bf16", lambda _, value: _bf16([value]))
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(
+        builder.options, allowed_dot_input_precisions=("tf32", "bf16x6"), sanitize_overflow=False
+    )
+    scope.set_attr(builder, "options", options)
     core = interpreter._patch_lang(tl.standard.cdiv.fn)  # tl.core, which triton.language's helpers call
     try:
         yield

@@ -1,5 +1,6 @@
 """The one place that launches kernels: on a GPU through `jt.triton_call`, or in the interpreter."""
 
+import atexit
 import inspect
 from typing import Any
 
@@ -8,9 +9,12 @@ import jax_triton as jt
 import triton
 from jax.interpreters import partial_eval
 from jax_triton.triton_lib import triton_kernel_call_p
+from triton.experimental.gluon.language import _semantic
 
 from jaxlin.kernels.hopper.tiles import SIZE, shared_layout
 from jaxlin.triton.interpreter import interpret
+
+type Buffers = dict[str, Any]
 
 INTERPRETER = 0  # the compute capability that stands for no GPU
 
@@ -19,15 +23,26 @@ if list(inspect.signature(partial_eval.dce_rules[triton_kernel_call_p]).paramete
     partial_eval.dce_rules[triton_kernel_call_p] = lambda *args: ([True] * len(args[-1].invars), args[-1])
 
 
+@atexit.register
+def _release_gluon() -> None:
+    """Drop Gluon's references to its builder, which outlive shutdown once jax-triton has compiled a Gluon kernel.
+
+    Triton's bindings would otherwise print two dozen lines of "nanobind: leaked ..." as the process ends.
+    """
+    vars(_semantic).pop("GluonOpBuilder")
+    _semantic.GluonSemantic.__annotations__.clear()
+    _semantic.GluonSemantic.__init__.__annotations__.clear()
+
+
 def launch(
     kernel: triton.JITFunction,
     compute_capability: int,
     programs: int,
-    reads: dict[str, Any],
-    writes: dict[str, Any],
+    reads: Buffers,
+    writes: Buffers,
     warps: int = 4,
     **scalars: Any,
-) -> dict[str, Any]:
+) -> Buffers:
     """Run `kernel` on a one-axis grid, binding its arguments by name, and return what it wrote.
 
     `reads` holds arrays. `writes` holds arrays to update and `ShapeDtypeStruct`s to fill. Each entry may also be a
@@ -35,7 +50,9 @@ def launch(
     """
     if compute_capability == INTERPRETER:
         return interpret(kernel, programs, reads, writes, scalars)
-    refs = jax.tree.map(lambda x: jax.new_ref(x if isinstance(x, jax.Array) else jax.lax.empty(x.shape, x.dtype)), writes)
+    refs = jax.tree.map(
+        lambda x: jax.new_ref(x if isinstance(x, jax.Array) else jax.lax.empty(x.shape, x.dtype)), writes
+    )
     buffers = {name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()}
     jt.triton_call(
         kernel=kernel,

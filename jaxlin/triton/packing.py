@@ -20,6 +20,10 @@ def words(packing: Packing | None, chunk: int) -> jax.Array | None:
     opened = jnp.where(resets & (j <= i), j + 1, 0).max(-1)
     last = jnp.where(resets & (j > i), j, chunk).min(-1) - 1
     word = opened | last << LAST_SHIFT.value
-    for flag, condition in (DELETED, deleted[:, :, 0]), (CHUNK_RESETS, resets.any(-1)), (CHUNK_DELETES, deleted.any(-1)):
+    for flag, condition in (
+        (DELETED, deleted[:, :, 0]),
+        (CHUNK_RESETS, resets.any(-1)),
+        (CHUNK_DELETES, deleted.any(-1)),
+    ):
         word |= condition.astype(jnp.int32) * flag.value
     return word

@@ -1,7 +1,7 @@
 """RWKV7's kernels: which to run, with what configuration, on which buffers."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxlin.kernels.hopper.tiles import SIZE
 from jaxlin.kernels.rwkv7_gradients import rwkv7_gradients
 from jaxlin.packing import Packing
 from jaxlin.triton import transforms
-from jaxlin.triton.launch import INTERPRETER, launch
+from jaxlin.triton.launch import INTERPRETER, Buffers, launch
 from jaxlin.triton.packing import words
 from jaxlin.triton.transforms import Arrays
 
@@ -45,7 +45,7 @@ class Hopper:
 
     def forward(
         self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
-    ) -> tuple[jax.Array, jax.Array, Arrays | None]:
+    ) -> tuple[jax.Array, jax.Array, Arrays]:
         batch, T, H, K = inputs[0].shape
         tiles = ShapeDtypeStruct((batch, T + -T % SIZE.value, H, K), jnp.bfloat16)
         writes = {"state_ptr": state, "outputs": _like(inputs[3]) + (tiles,) * 3 * save}
@@ -60,13 +60,8 @@ class Hopper:
         return written["gradients"], written["dstate_ptr"]
 
     def _launch(
-        self,
-        kernel: triton.JITFunction,
-        inputs: Arrays,
-        packing: Packing | None,
-        reads: dict[str, Any],
-        writes: dict[str, Any],
-    ) -> dict[str, Any]:
+        self, kernel: triton.JITFunction, inputs: Arrays, packing: Packing | None, reads: Buffers, writes: Buffers
+    ) -> Buffers:
         batch, T, H, _ = inputs[0].shape
         reads = {"inputs": inputs, "packing_ptr": words(packing, SIZE.value), **reads}
         return launch(kernel, 90, batch * H, reads, writes, chunks=triton.cdiv(T, SIZE.value), H=H)
@@ -82,52 +77,57 @@ class Blocks(NamedTuple):
 class Config(NamedTuple):
     operand: str
     scans: Blocks
-    gradients: Blocks
+    gradients: Blocks  # its chunk is the scans' span, a multiple of theirs
 
 
 def portable_config(K: int, V: int, operand: str) -> Config:
-    """Tile sizes that fit in the 99 KB of shared memory that every GPU from sm_80 on has."""
-    k, v = (max(32, triton.next_power_of_2(width)) for width in (K, V))
-    if operand == "float32":
-        return Config(operand, Blocks(32 if k <= 64 else 16, k, 32, 4), Blocks(32, 32, 32, 4))
-    return Config(operand, Blocks(min(64, 4096 // k), k, min(v, 64), 4), Blocks(64, 32, min(v, 64), 4))
+    """Tile sizes, tuned on an H100. They fit in the 99 KB of shared memory that every GPU from sm_80 on has."""
+    block = 32 if max(K, V) <= 32 else 64
+    k, span = max(block, triton.next_power_of_2(K)), 32 if operand == "bfloat16" else 16
+    values = 32 if (k, operand) == (256, "float32") else block
+    scans = Blocks(span if k <= 64 else 16, k, values, 8 if k == 256 else 4)
+    return Config(operand, scans, Blocks(span, block, block, 4))
 
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
-    """A scan forward, a scan backward, then the other gradients for all chunks at once."""
+    """A scan forward, a scan backward, then the other gradients for all spans at once."""
 
     compute_capability: int
     config: Config
 
     def forward(
         self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
-    ) -> tuple[jax.Array, jax.Array, Arrays | None]:
-        v, (batch, H, K, V), (operand, blocks, gradients) = inputs[3], state.shape, self.config
-        spans, chunks = triton.cdiv(v.shape[1], gradients.chunk), triton.cdiv(v.shape[1], blocks.chunk)
-        shapes = (batch, H, spans, K, V), (batch, H, chunks, blocks.chunk, blocks.chunk), v.shape
-        saved = tuple(ShapeDtypeStruct(shape, operand) for shape in shapes) if save else None
+    ) -> tuple[jax.Array, jax.Array, Arrays]:
+        v, (batch, H, K, V), chunk = inputs[3], state.shape, self.config.scans.chunk
+        spans, chunks = triton.cdiv(v.shape[1], self.config.gradients.chunk), triton.cdiv(v.shape[1], chunk)
+        shapes = (batch, H, spans, K, V), (batch, H, chunks, chunk, chunk), v.shape
+        saved = tuple(ShapeDtypeStruct(shape, self.config.operand) for shape in shapes) if save else None
         writes = {"state_ptr": state, "out_ptr": _like(v)[0], "saved_ptrs": saved}
-        written = self._launch(scans.rwkv7_forward, blocks, triton.cdiv(V, blocks.v), inputs, packing, {}, writes)
-        return written["out_ptr"], written["state_ptr"], written["saved_ptrs"]
+        written = self._scan(scans.rwkv7_forward, inputs, packing, {}, writes)
+        return written["out_ptr"], written["state_ptr"], written["saved_ptrs"] or ()
 
     def backward(
         self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: jax.Array
     ) -> tuple[Arrays, jax.Array]:
         states, invs, u = saved
-        _, _, chunks, K, V = states.shape
         dr, dlog_w, dk, dv, da, db, dstates, dx = _like(*inputs, states, u)
+        writes: Buffers = {"dstate_ptr": dstate, "dv_ptr": dv, "dstates_ptr": dstates, "dx_ptr": dx}
+        scanned = self._scan(scans.rwkv7_backward, inputs, packing, {"invs_ptr": invs, "dout_ptr": dout}, writes)
 
-        blocks, reads = self.config.scans, {"invs_ptr": invs, "dout_ptr": dout}
-        writes: dict[str, Any] = {"dstate_ptr": dstate, "dv_ptr": dv, "dstates_ptr": dstates, "dx_ptr": dx}
-        scanned = self._launch(scans.rwkv7_backward, blocks, triton.cdiv(V, blocks.v), inputs, packing, reads, writes)
-
-        blocks, reads = self.config.gradients, {"states_ptr": states, "u_ptr": u, "dout_ptr": dout}
+        reads = {"states_ptr": states, "u_ptr": u, "dout_ptr": dout}
         reads |= {name: scanned[name] for name in ("dstates_ptr", "dx_ptr")}
-        writes = {"gradient_ptrs": (dr, dlog_w, dk, da, db)}
-        written = self._launch(rwkv7_gradients, blocks, chunks * triton.cdiv(K, blocks.k), inputs, packing, reads, writes)
-        gradients = written["gradient_ptrs"]
+        blocks, (spans, K) = self.config.gradients, states.shape[2:4]
+        programs, writes = spans * triton.cdiv(K, blocks.k), {"gradient_ptrs": (dr, dlog_w, dk, da, db)}
+        gradients = self._launch(rwkv7_gradients, blocks, programs, inputs, packing, reads, writes)["gradient_ptrs"]
         return (*gradients[:3], scanned["dv_ptr"], *gradients[3:]), scanned["dstate_ptr"]
+
+    def _scan(
+        self, kernel: triton.JITFunction, inputs: Arrays, packing: Packing | None, reads: Buffers, writes: Buffers
+    ) -> Buffers:
+        blocks, span = self.config.scans, self.config.gradients.chunk
+        programs = triton.cdiv(inputs[3].shape[-1], blocks.v)
+        return self._launch(kernel, blocks, programs, inputs, packing, reads, writes, SPAN=span)
 
     def _launch(
         self,
@@ -136,13 +136,12 @@ class Portable:
         programs_a_head: int,
         inputs: Arrays,
         packing: Packing | None,
-        reads: dict[str, Any],
-        writes: dict[str, Any],
-    ) -> dict[str, Any]:
-        (batch, T, H, K), V, chunk = inputs[0].shape, inputs[3].shape[-1], blocks.chunk
-        reads = {"input_ptrs": inputs, "packing_ptr": words(packing, chunk), **reads}
-        sizes = {"T": T, "H": H, "K": K, "V": V, "CHUNK": chunk, "BLOCK_K": blocks.k, "BLOCK_V": blocks.v}
-        if "SPAN" in kernel.arg_names:
-            sizes["SPAN"] = self.config.gradients.chunk
+        reads: Buffers,
+        writes: Buffers,
+        **sizes: int,
+    ) -> Buffers:
+        (batch, T, H, K), V = inputs[0].shape, inputs[3].shape[-1]
+        reads = {"input_ptrs": inputs, "packing_ptr": words(packing, blocks.chunk), **reads}
+        sizes |= {"T": T, "H": H, "K": K, "V": V, "CHUNK": blocks.chunk, "BLOCK_K": blocks.k, "BLOCK_V": blocks.v}
         programs, operand = batch * H * programs_a_head, getattr(tl, self.config.operand)
         return launch(kernel, self.compute_capability, programs, reads, writes, blocks.warps, OPERAND=operand, **sizes)

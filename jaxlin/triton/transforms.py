@@ -21,7 +21,7 @@ class Passes(Protocol):
 
     def forward(
         self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
-    ) -> tuple[jax.Array, jax.Array, Arrays | None]:
+    ) -> tuple[jax.Array, jax.Array, Arrays]:
         """The output, the final state and, if `save`, what `backward` needs."""
 
     def backward(

@@ -40,9 +40,9 @@ def _chunk(S: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     return jnp.exp(g).mT * S + matmul(K.mT, v) + matmul(B.mT, U), matmul(R, S) + matmul(rk, v) + matmul(rb, U)
 
 
-def _neighbours(x: jax.Array) -> tuple[jax.Array, ...]:
-    """The even blocks and the odd blocks."""
-    return jnp.unstack(x.reshape(*x.shape[:-3], x.shape[-3] // 2, 2, *x.shape[-2:]), axis=-3)
+def _neighbours(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    even, odd = jnp.unstack(x.reshape(*x.shape[:-3], x.shape[-3] // 2, 2, *x.shape[-2:]), axis=-3)
+    return even, odd
 
 
 def _lower_blocks(first: jax.Array, second: jax.Array, across: jax.Array) -> jax.Array:

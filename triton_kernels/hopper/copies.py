@@ -13,36 +13,36 @@ from .tiles import SIZE, Tile, first_column, publish, put, registers, row_index
 
 
 @gluon.jit
-def chunk_at(chunk: gl.tensor, H: gl.constexpr):
+def chunk_at(chunk: gl.tensor, H: gl.constexpr) -> gl.tuple:
     """The coordinates of a chunk of this program's head."""
     return gl.program_id(0) // H, chunk * SIZE, gl.program_id(0) % H * SIZE
 
 
 @gluon.jit
-def _state_rows(state_ptr: gl.tensor):
+def _state_rows(state_ptr: gl.tensor) -> gl.tensor:
     return state_ptr + (gl.program_id(0).to(gl.int64) * SIZE + row_index()) * SIZE + first_column()
 
 
 @gluon.jit
-def load_state(state_ptr: gl.tensor):
+def load_state(state_ptr: gl.tensor) -> gl.tensor:
     """This program's state. `gl.load` would pass it through shared memory, of which there is none to spare."""
     return gl.inline_asm(ptx.move_floats(True), ("=&f", "l"), [_state_rows(state_ptr)], registers(SIZE, False))
 
 
 @gluon.jit
-def store_state(state_ptr: gl.tensor, state: gl.tensor):
+def store_state(state_ptr: gl.tensor, state: gl.tensor) -> None:
     gl.inline_asm(ptx.move_floats(False), ("f", "l"), [state, _state_rows(state_ptr)])
 
 
 @gluon.jit
-def new_barrier():
+def new_barrier() -> gl.shared_memory_descriptor:
     barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(barrier, count=1)
     return barrier
 
 
 @gluon.jit
-def addresses(descriptors: gl.tuple, KERNEL: gl.constexpr):
+def addresses(descriptors: gl.tuple, KERNEL: gl.constexpr) -> gl.tuple:
     """The addresses of descriptors, which must be the first parameters of the kernel with this name."""
     found = ()
     for n in gl.static_range(len(descriptors)):
@@ -51,7 +51,7 @@ def addresses(descriptors: gl.tuple, KERNEL: gl.constexpr):
 
 
 @gluon.jit
-def _copy(DIRECTION: gl.constexpr, arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.base_value):
+def _copy(DIRECTION: gl.constexpr, arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.base_value) -> None:
     indices = ()
     for n in gl.static_range(len(tiles)):
         indices += (tiles[n].index,)
@@ -60,7 +60,9 @@ def _copy(DIRECTION: gl.constexpr, arrays: gl.tuple, tiles: gl.tuple, at: gl.tup
 
 
 @gluon.jit
-def fetch(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.shared_memory_descriptor, wanted: gl.tensor):
+def fetch(
+    arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.shared_memory_descriptor, wanted: gl.tensor
+) -> None:
     """Start to copy one block of each array to its tile; `barrier` flips when all have come."""
     gl.barrier()
     if wanted:
@@ -68,26 +70,26 @@ def fetch(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.shared_me
 
 
 @gluon.jit
-def prefetch(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, wanted: gl.tensor):
+def prefetch(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, wanted: gl.tensor) -> None:
     if wanted:
         _copy("prefetch", arrays, tiles, at, 0)
 
 
 @gluon.jit
-def store(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple):
+def store(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple) -> None:
     """Start to store published tiles, which stay busy until `reclaim`."""
     _copy("store", arrays, tiles, at, 0)
 
 
 @gluon.jit
-def send(array: gl.tensor, at: gl.tuple, staging: Tile, x: gl.tensor):
+def send(array: gl.tensor, at: gl.tuple, staging: Tile, x: gl.tensor) -> None:
     put(staging, x)
     publish()
     store((array,), (staging,), at)
 
 
 @gluon.jit
-def reclaim(PENDING: gl.constexpr = 0):
+def reclaim(PENDING: gl.constexpr = 0) -> None:
     """Wait until the staging tiles of all but the last PENDING stores may be written again."""
     tma.store_wait(PENDING)
     gl.barrier()

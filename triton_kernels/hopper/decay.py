@@ -11,15 +11,14 @@ from . import ptx
 from .tiles import ROWS, SIZE, Tile, done, get, load, more, ones, pack, publish, put, start, tile, tiles, tr, unpack
 
 
-
 @gluon.jit
-def log_w_tiles(memory: gl.shared_memory_descriptor, DTYPE: gl.constexpr):
+def log_w_tiles(memory: gl.shared_memory_descriptor, DTYPE: gl.constexpr) -> gl.tuple:
     """The tile that log_w arrives in, and the `W` that takes its place. They have tiles 0 and 1."""
     return tile(memory, 0, DTYPE), tiles(memory, 0, DTYPE.primitive_bitwidth // 16)
 
 
 @gluon.jit
-def put_parts(tiles: gl.tuple, x: gl.tensor):
+def put_parts(tiles: gl.tuple, x: gl.tensor) -> None:
     high = pack(x)
     put(tiles[0], high)
     if len(tiles) > 1:
@@ -28,17 +27,17 @@ def put_parts(tiles: gl.tuple, x: gl.tensor):
 
 
 @gluon.jit
-def get_parts(tiles: gl.tuple):
+def get_parts(tiles: gl.tuple) -> gl.tensor:
     return get(tiles[0]) if len(tiles) == 1 else get(tiles[0]) + get(tiles[1])
 
 
 @gluon.jit
-def _is_harsh(log_w: gl.tensor):
+def _is_harsh(log_w: gl.tensor) -> gl.tensor:
     return gl.inline_asm(ptx.any_below, ("=r", "r", "f"), [log_w, gl.to_tensor(MILD_LOG_W)], gl.int32) != 0
 
 
 @gluon.jit
-def prepare(raw: Tile, W: gl.tuple):
+def prepare(raw: Tile, W: gl.tuple) -> gl.tensor:
     """Turn log_w as it arrived into `W`, and tell whether the chunk is harsh."""
     if len(W) == 1:
         harsh = _is_harsh(load(raw))
@@ -52,7 +51,7 @@ def prepare(raw: Tile, W: gl.tuple):
 
 
 @gluon.jit
-def start_sums(low: gl.tensor | None, high: gl.tensor | None, tiles: gl.tuple):
+def start_sums(low: gl.tensor | None, high: gl.tensor | None, tiles: gl.tuple) -> gl.tensor:
     """Start to sum each row's band of rows."""
     selector = ones(low, high)
     total = start(selector, tiles[0])
@@ -60,7 +59,7 @@ def start_sums(low: gl.tensor | None, high: gl.tensor | None, tiles: gl.tuple):
 
 
 @gluon.jit
-def chunk_decay(W: gl.tuple):
+def chunk_decay(W: gl.tuple) -> gl.tensor:
     """The decay over the whole chunk, for each row of the state."""
     total = gl.zeros([SIZE], gl.float32, ROWS)
     for n in gl.static_range(len(W)):
@@ -69,13 +68,13 @@ def chunk_decay(W: gl.tuple):
 
 
 @gluon.jit
-def level_factor(W: gl.tuple, i: gl.tensor, half: gl.tensor, query: gl.tensor):
+def level_factor(W: gl.tuple, i: gl.tensor, half: gl.tensor, query: gl.tensor) -> gl.tensor:
     """Each token's factor at one level of a harsh chunk, without its own decay. At most 1."""
     low, high = beside(i, half, query)
     return gl.exp2(done((start_sums(low, high, W),))[0] * LOG2E)
 
 
 @gluon.jit
-def own_factor(W: gl.tuple, half: gl.tensor):
+def own_factor(W: gl.tuple, half: gl.tensor) -> gl.tensor:
     """The further factor of a query that reads after its own token's decay."""
     return gl.exp2(get_parts(W) * gl.where(half > 0, LOG2E, 0.0))

@@ -18,7 +18,7 @@ class Words(NamedTuple):
 
 
 @gluon.jit
-def load_words(packing_ptr: gl.tensor, chunk: gl.tensor, chunks: gl.tensor, H: gl.constexpr):
+def load_words(packing_ptr: gl.tensor, chunk: gl.tensor, chunks: gl.tensor, H: gl.constexpr) -> Words:
     """Load these a chunk ahead, to hide the wait. Past either end they repeat."""
     chunk = (gl.program_id(0) // H).to(gl.int64) * chunks + gl.minimum(gl.maximum(chunk, 0), chunks - 1)
     first_ptr = packing_ptr + chunk * SIZE
@@ -27,9 +27,9 @@ def load_words(packing_ptr: gl.tensor, chunk: gl.tensor, chunks: gl.tensor, H: g
 
 
 @gluon.jit
-def delete_masked(tiles: gl.tuple, words: Words | None):
+def delete_masked(tiles: gl.tuple, words: Words | None) -> None:
     """Zero the masked tokens' rows, which makes them inert."""
-    if words is not None:  # noqa: SIM102 (one test is at compile time, the other at run time)
+    if words is not None:
         if words.first & CHUNK_DELETES != 0:
             for n in gl.static_range(len(tiles)):
                 put(tiles[n], present(get(tiles[n]) if tiles[n].memory.dtype == gl.float32 else load(tiles[n]), words))
@@ -37,35 +37,35 @@ def delete_masked(tiles: gl.tuple, words: Words | None):
 
 
 @gluon.jit
-def present(x: gl.tensor, words: Words | None):
+def present(x: gl.tensor, words: Words | None) -> gl.tensor:
     return x if words is None else rows_where(words.rows & DELETED == 0, x)
 
 
 @gluon.jit
-def carried(factor: gl.tensor, words: Words | None):
+def carried(factor: gl.tensor, words: Words | None) -> gl.tensor:
     """A factor on the incoming state, or 0 if the chunk resets it."""
     return factor if words is None else gl.where(reads_state(words.last), factor, 0.0)
 
 
 @gluon.jit
-def _in_registers(x: Operand):
+def _in_registers(x: Operand) -> gl.tensor:
     return load(x) if isinstance(x, Tile) else x
 
 
 @gluon.jit
-def readers(x: Operand, words: Words | None):
+def readers(x: Operand, words: Words | None) -> Operand:
     """The rows of x that see the incoming state."""
     return x if words is None else rows_where(reads_state(words.rows), _in_registers(x))
 
 
 @gluon.jit
-def writers(x: Operand, words: Words | None):
+def writers(x: Operand, words: Words | None) -> Operand:
     """The rows of x that reach the outgoing state."""
     return x if words is None else rows_where(writes_state(words.rows, SIZE), _in_registers(x))
 
 
 @gluon.jit
-def tr_readers(x: Tile, words: Words | None):
+def tr_readers(x: Tile, words: Words | None) -> Operand:
     if words is None:
         return tr(x)
     else:
@@ -74,17 +74,17 @@ def tr_readers(x: Tile, words: Words | None):
 
 
 @gluon.jit
-def tr_writers(x: Tile, words: Words | None):
+def tr_writers(x: Tile, words: Words | None) -> Operand:
     return tr(x) if words is None else band(load(tr(x)), row_index() * 0 + document(words.last)[0], None)
 
 
 @gluon.jit
-def up_to(x: gl.tensor, high: gl.tensor, words: Words | None):
+def up_to(x: gl.tensor, high: gl.tensor, words: Words | None) -> gl.tensor:
     """In each row, the columns from the start of its document to `high`."""
     return band(x, None if words is None else document(words.rows)[0], high)
 
 
 @gluon.jit
-def on_from(x: gl.tensor, low: gl.tensor, words: Words | None):
+def on_from(x: gl.tensor, low: gl.tensor, words: Words | None) -> gl.tensor:
     """In each row, the columns from `low` to the end of its document."""
     return band(x, low, None if words is None else document(words.rows)[1])

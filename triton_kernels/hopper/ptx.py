@@ -15,6 +15,10 @@ from triton.experimental.gluon import language as gl
 
 type Operands = tuple[tuple[str, ...], ...]
 
+# Where the tiles start in shared memory: after the kilobyte that the system reserves. As a constant, it makes
+# every matrix descriptor an immediate.
+FIRST_TILE = 1024
+
 
 @gluon.constexpr_function
 def _operands(*counts: int) -> Operands:
@@ -46,7 +50,9 @@ def pack(outputs: Operands, inputs: Operands) -> str:
 @gluon.constexpr_function
 def unpack(outputs: Operands, inputs: Operands) -> str:
     (x,), (packed,) = outputs, inputs
-    return "\n".join(f"shl.b32 {x[2 * n]}, {p}, 16; and.b32 {x[2 * n + 1]}, {p}, 0xffff0000;" for n, p in enumerate(packed))
+    return "\n".join(
+        f"shl.b32 {x[2 * n]}, {p}, 16; and.b32 {x[2 * n + 1]}, {p}, 0xffff0000;" for n, p in enumerate(packed)
+    )
 
 
 @gluon.constexpr_function
@@ -83,17 +89,23 @@ def move_floats(loads: bool) -> str:
 
 
 @gluon.constexpr_function
+def check_first_tile() -> str:
+    return _scope(".reg .pred p;", [f"setp.ne.u32 p, $0, {FIRST_TILE}; @p trap;"])
+
+
+@gluon.constexpr_function
 def _descriptor(name: str, index: str, by_rows: bool, step: int) -> str:
     """Describe 16 rows or columns of a tile, in units of 16 bytes. The high word: 128-byte swizzle, 8 rows in 64."""
-    return f"mad.lo.u32 low, {index}, 512, {(128 if by_rows else 2) * step}; add.u32 low, low, base; mov.b64 {name}, {{low, 0x40000040}};"
+    start = FIRST_TILE // 16 + (128 if by_rows else 2) * step
+    return f"mad.lo.u32 low, {index}, 512, {start}; mov.b64 {name}, {{low, 0x40000040}};"
 
 
 @gluon.constexpr_function
 def wgmma(accumulates: bool, x_transposed: bool | None, y_transposed: bool) -> tuple[str, str]:
     """Start a 64 x 64 x 64 product, with its constraints. `x_transposed` is None for an x in registers."""
     x_operands = 16 if x_transposed is None else 1
-    total, _, x, (y, memory) = _operands(32, 32 * accumulates, x_operands, 2)
-    lines = ["mov.b32 base, 64;", "wgmma.fence.sync.aligned;"]
+    total, _, x, (y,) = _operands(32, 32 * accumulates, x_operands, 1)
+    lines = ["wgmma.fence.sync.aligned;"]
     for n in range(4):
         left, major = _vector(x[4 * n : 4 * n + 4]), ""
         if x_transposed is not None:
@@ -104,8 +116,8 @@ def wgmma(accumulates: bool, x_transposed: bool | None, y_transposed: bool) -> t
             f"wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {_vector(total)}, {left}, y, "
             f"{accumulates or n > 0:d}, 1, 1, {major}{not y_transposed:d};"
         )
-    text = _scope(".reg .b32 base, low; .reg .b64 x, y;", [*lines, "wgmma.commit_group.sync.aligned;"])
-    return text, (tied(32) if accumulates else ",".join(["=&f"] * 32)) + ",r" * (x_operands + 2)
+    text = _scope(".reg .b32 low; .reg .b64 x, y;", [*lines, "wgmma.commit_group.sync.aligned;"])
+    return text, (tied(32) if accumulates else ",".join(["=&f"] * 32)) + ",r" * (x_operands + 1)
 
 
 @gluon.constexpr_function

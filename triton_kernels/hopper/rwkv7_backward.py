@@ -8,19 +8,19 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..decay import beside, is_query, sibling
+from ..decay import LOG2E, beside, is_query, sibling
 from ..packing import document
-from .copies import addresses, prefetch, chunk_at, fetch, load_state, new_barrier, reclaim, send, store_state
-from .decay import LOG2E, chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, put_parts, start_sums
+from .copies import addresses, chunk_at, fetch, load_state, new_barrier, prefetch, reclaim, send, store_state
+from .decay import chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, put_parts, start_sums
 from .packing import Words, carried, delete_masked, load_words, on_from, present, readers, tr_readers, up_to, writers
 from .rwkv7_forward import harsh_scores, mild_operands
 from .tiles import (
     COLUMNS,
     SIZE,
-    Operand,
     Tile,
+    allocate,
     band,
     done,
     filled,
@@ -30,7 +30,6 @@ from .tiles import (
     now,
     ones,
     pack,
-    product,
     publish,
     put,
     row_index,
@@ -38,8 +37,6 @@ from .tiles import (
     start,
     tile,
     tiles,
-    allocate,
-    view,
     tr,
     unpack,
     zeros,
@@ -64,7 +61,7 @@ class Tiles(NamedTuple):
 
 
 @gluon.jit
-def solve(t: Tiles, K: gl.tensor, B: gl.tensor, scores: gl.tuple, i: gl.tensor, words: Words | None):
+def solve(t: Tiles, K: gl.tensor, B: gl.tensor, scores: gl.tuple, i: gl.tensor, words: Words | None) -> gl.tensor:
     """Leave dX in its tile, and start dV. `scores` are B R', K R' and K A'."""
     rb, rk, ak = scores
     dU = more(on_from(rb, i, words), t.dO, start(writers(B, words), t.D))
@@ -78,12 +75,12 @@ def solve(t: Tiles, K: gl.tensor, B: gl.tensor, scores: gl.tuple, i: gl.tensor, 
 
 
 @gluon.jit
-def start_scores(y: Tile, p1: Tile, p2: Tile):
+def start_scores(y: Tile, p1: Tile, p2: Tile) -> gl.tuple:
     return start(y, tr(p1)), start(y, tr(p2))
 
 
 @gluon.jit
-def start_key_gradient(t: Tiles, y: Tile, scores: gl.tuple, i: gl.tensor, words: Words | None):
+def start_key_gradient(t: Tiles, y: Tile, scores: gl.tuple, i: gl.tensor, words: Words | None) -> gl.tensor:
     """dK from y = V, or dB from y = U, and the scores y dO' and y dX'."""
     m1, m2 = done(scores)
     m1, m2 = on_from(m1, i, words), on_from(m2, i + 1, words)
@@ -91,7 +88,7 @@ def start_key_gradient(t: Tiles, y: Tile, scores: gl.tuple, i: gl.tensor, words:
 
 
 @gluon.jit
-def start_query_gradient(t: Tiles, y: Tile, scores: gl.tuple, last: gl.tensor, words: Words | None):
+def start_query_gradient(t: Tiles, y: Tile, scores: gl.tuple, last: gl.tensor, words: Words | None) -> gl.tensor:
     """dR from y = dO, or dA from y = dX, and the scores y V' and y U'."""
     m1, m2 = done(scores)
     m1, m2 = up_to(m1, last, words), up_to(m2, last, words)
@@ -99,7 +96,7 @@ def start_query_gradient(t: Tiles, y: Tile, scores: gl.tuple, last: gl.tensor, w
 
 
 @gluon.jit
-def harsh_gradient(t: Tiles, n: gl.tensor, dW: gl.tensor, i: gl.tensor, words: Words | None):
+def harsh_gradient(t: Tiles, n: gl.tensor, dW: gl.tensor, i: gl.tensor, words: Words | None) -> gl.tuple:
     """dk, db, dr or da, for n = 0 to 3, and dW with its share added. One loop serves all, to compile sooner."""
     first, last = (i * 0 - 1, i * 0 + SIZE - 1) if words is None else document(words.rows)
     is_key, is_r = n < 2, n == 2
@@ -137,7 +134,9 @@ def harsh_gradient(t: Tiles, n: gl.tensor, dW: gl.tensor, i: gl.tensor, words: W
 
 
 @gluon.jit
-def harsh_chunk(t: Tiles, dstate: gl.tensor, outputs: gl.tuple, at: gl.tuple, i: gl.tensor, words: Words | None):
+def harsh_chunk(
+    t: Tiles, dstate: gl.tensor, outputs: gl.tuple, at: gl.tuple, i: gl.tensor, words: Words | None
+) -> gl.tuple:
     dr, _, dk, dv, da, db = outputs
     reclaim()
     put(t.D, dstate)
@@ -172,7 +171,7 @@ def rwkv7_backward(
     dstate_ptr: gl.tensor,  # of the final state on entry, of the initial state on exit
     chunks: gl.tensor,
     H: gl.constexpr,
-):
+) -> None:
     arrays = addresses(inputs + residuals + gradients, "rwkv7_backward")
     (r, log_w, k, v, a, b), outputs = arrays[:6], arrays[10:]
     dr, dlog_w, dk, dv, da, db = outputs

@@ -7,18 +7,36 @@ that two programs share a multiprocessor and hide each other's waits.
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..decay import is_query, sibling
-from .copies import addresses, prefetch, store, chunk_at, fetch, load_state, new_barrier, reclaim, send, store_state
-from .decay import LOG2E, chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, start_sums
+from ..decay import LOG2E, is_query, sibling
+from .copies import addresses, chunk_at, fetch, load_state, new_barrier, reclaim, send, store, store_state
+from .decay import chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, start_sums
 from .packing import Words, carried, delete_masked, load_words, readers, tr_writers, up_to
-from .tiles import SIZE, Tile, band, done, filled, get, load, more, pack, product, publish, put, row_index, start, tiles, tr, view, allocate
+from .tiles import (
+    SIZE,
+    Tile,
+    allocate,
+    band,
+    done,
+    filled,
+    get,
+    load,
+    more,
+    pack,
+    product,
+    publish,
+    put,
+    row_index,
+    start,
+    tiles,
+    tr,
+)
 from .triangular import invert
 
 
 @gluon.jit
-def mild_operands(G: gl.tensor, W: gl.tuple, raw: gl.tuple):
+def mild_operands(G: gl.tensor, W: gl.tuple, raw: gl.tuple) -> gl.tuple:
     """R, K, A and B, packed, from the running sum of log_w."""
     r, k, a, b = raw
     G *= LOG2E
@@ -28,7 +46,7 @@ def mild_operands(G: gl.tensor, W: gl.tuple, raw: gl.tuple):
 
 
 @gluon.jit
-def harsh_scores(W: gl.tuple, raw: gl.tuple, P: Tile, Q: Tile, i: gl.tensor, TRANSPOSED: gl.constexpr):
+def harsh_scores(W: gl.tuple, raw: gl.tuple, P: Tile, Q: Tile, i: gl.tensor, TRANSPOSED: gl.constexpr) -> gl.tuple:
     """A B', A K', R B' and R K', or their transposes, level by level through P and Q. Valid where causal."""
     r, k, a, b = raw
     ab, ak, rb, rk = filled(0), filled(0), filled(0), filled(0)
@@ -54,7 +72,7 @@ def harsh_scores(W: gl.tuple, raw: gl.tuple, P: Tile, Q: Tile, i: gl.tensor, TRA
 
 
 @gluon.jit
-def put_causal(tiles: gl.tuple, scores: gl.tuple, last: gl.tensor, words: Words | None):
+def put_causal(tiles: gl.tuple, scores: gl.tuple, last: gl.tensor, words: Words | None) -> None:
     for n in gl.static_range(len(tiles)):
         put(tiles[n], up_to(scores[n], last, words))
 
@@ -67,7 +85,7 @@ def rwkv7_forward(
     state_ptr: gl.tensor,  # initial on entry, final on exit
     chunks: gl.tensor,
     H: gl.constexpr,
-):
+) -> None:
     arrays = addresses(inputs + outputs, "rwkv7_forward")
     r, log_w, k, v, a, b, out = arrays[:7]
     state = load_state(state_ptr)

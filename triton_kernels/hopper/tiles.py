@@ -7,6 +7,8 @@ writing tiles, and `done` before overwriting one that a product reads. A warp re
 of a tile that is not transposed, which needs neither.
 """
 
+from typing import TypeAlias
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
@@ -27,7 +29,7 @@ class Tile:
     transposed: gl.constexpr
 
 
-Operand = gl.base_value  # a Tile or a packed tensor
+Operand: TypeAlias = gl.base_value  # a Tile or a packed tensor
 
 
 @gluon.constexpr_function
@@ -57,21 +59,25 @@ def shared_layout(bits: int, rank: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.jit
-def allocate():
-    return gl.allocate_shared_memory(gl.bfloat16, [TILES, SIZE, SIZE], shared_layout(16, 2))
+def allocate() -> gl.shared_memory_descriptor:
+    memory = gl.allocate_shared_memory(gl.bfloat16, [TILES, SIZE, SIZE], shared_layout(16, 2))
+    gl.inline_asm(ptx.check_first_tile(), "r", [memory])
+    return memory
 
 
 @gluon.jit
-def tile(memory: gl.shared_memory_descriptor, N: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16):
+def tile(memory: gl.shared_memory_descriptor, N: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16) -> Tile:
     """Tile N. A float32 tile takes up tile N + 1 too, and N must be even."""
     if DTYPE == gl.float32:
-        return Tile(memory.reinterpret(DTYPE, [TILES // 2, SIZE, SIZE], shared_layout(32, 2)), gl.to_tensor(N // 2), False)
+        return Tile(
+            memory.reinterpret(DTYPE, [TILES // 2, SIZE, SIZE], shared_layout(32, 2)), gl.to_tensor(N // 2), False
+        )
     else:
         return Tile(memory, gl.to_tensor(N), False)
 
 
 @gluon.jit
-def tiles(memory: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.constexpr):
+def tiles(memory: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
     result = ()
     for n in gl.static_range(FIRST, FIRST + COUNT):
         result += (tile(memory, n),)
@@ -79,38 +85,38 @@ def tiles(memory: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.co
 
 
 @gluon.jit
-def view(x: Tile):
+def view(x: Tile) -> gl.shared_memory_descriptor:
     return x.memory.index(x.index)
 
 
 @gluon.jit
-def tr(x: Tile):
+def tr(x: Tile) -> Tile:
     return Tile(x.memory, x.index, not x.transposed)
 
 
 @gluon.jit
-def row_index():
+def row_index() -> gl.tensor:
     return gl.arange(0, SIZE, ROWS)
 
 
 @gluon.jit
-def first_column():
+def first_column() -> gl.tensor:
     """The first of the columns that this thread holds."""
     return gl.inline_asm("mov.u32 $0, %tid.x; mov.u32 $1, %tid.x;", ("=r",), [], row_index().type, is_pure=True) % 4 * 2
 
 
 @gluon.jit
-def zeros():
+def zeros() -> gl.tensor:
     return gl.zeros([SIZE, SIZE], gl.float32, FLOATS)
 
 
 @gluon.jit
-def filled(PAIR: gl.constexpr):
+def filled(PAIR: gl.constexpr) -> gl.tensor:
     return gl.full([SIZE, SIZE // 2], PAIR, gl.int32, PACKED)
 
 
 @gluon.jit
-def as_column(vector: gl.tensor, like: gl.tensor):
+def as_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
     """A vector, ready to broadcast along the rows of `like`."""
     return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
@@ -119,17 +125,17 @@ def as_column(vector: gl.tensor, like: gl.tensor):
 
 
 @gluon.jit
-def pack(x: gl.tensor):
+def pack(x: gl.tensor) -> gl.tensor:
     return x if x.dtype == gl.int32 else gl.inline_asm(ptx.pack, ("=&r", "f"), [x], registers(x.shape[1], True))
 
 
 @gluon.jit
-def unpack(x: gl.tensor):
+def unpack(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm(ptx.unpack, ("=&f", "r"), [x], registers(SIZE, False))
 
 
 @gluon.jit
-def _swizzled_offset(TRANSPOSED: gl.constexpr):
+def _swizzled_offset(TRANSPOSED: gl.constexpr) -> gl.tensor:
     """Where the 16 bytes start that this thread names in its warp's first `ldmatrix` or `stmatrix`."""
     thread = gl.arange(0, 128, THREADS)
     warp, lower, right = thread >> 5, thread >> 3 & 1, thread >> 4 & 1
@@ -138,20 +144,22 @@ def _swizzled_offset(TRANSPOSED: gl.constexpr):
 
 
 @gluon.jit
-def load(source: Tile):
+def load(source: Tile) -> gl.tensor:
     """A tile, packed."""
     operands = source.memory, source.index, _swizzled_offset(source.transposed)
-    return gl.inline_asm(ptx.move_matrices(True, source.transposed), ("=&r", "r", "r", "r"), operands, registers(SIZE, True))
+    return gl.inline_asm(
+        ptx.move_matrices(True, source.transposed), ("=&r", "r", "r", "r"), operands, registers(SIZE, True)
+    )
 
 
 @gluon.jit
-def get(source: Tile):
+def get(source: Tile) -> gl.tensor:
     """A tile, in float32."""
     return view(source).load(FLOATS) if source.memory.dtype == gl.float32 else unpack(load(source))
 
 
 @gluon.jit
-def put(target: Tile, x: gl.tensor):
+def put(target: Tile, x: gl.tensor) -> None:
     if target.memory.dtype == gl.float32:
         view(target).store(x)
     else:
@@ -160,7 +168,7 @@ def put(target: Tile, x: gl.tensor):
 
 
 @gluon.jit
-def publish():
+def publish() -> None:
     """Show what every thread has put to the others, the tensor cores and the copy engine."""
     fence_async_shared()
     gl.barrier()
@@ -170,27 +178,27 @@ def publish():
 
 
 @gluon.jit
-def _multiply(x: Operand, y: Tile, totals: gl.tuple):
+def _multiply(x: Operand, y: Tile, totals: gl.tuple) -> gl.tensor:
     left = x.index if isinstance(x, Tile) else x
     transposed: gl.constexpr = x.transposed if isinstance(x, Tile) else None
     form: gl.constexpr = ptx.wgmma(len(totals), transposed, y.transposed)
-    return gl.inline_asm(form[0], form[1], totals + (left, y.index, y.memory), registers(SIZE, False))
+    return gl.inline_asm(form[0], form[1], totals + (left, y.index), registers(SIZE, False))
 
 
 @gluon.jit
-def start(x: Operand, y: Tile):
+def start(x: Operand, y: Tile) -> gl.tensor:
     """x y."""
     return _multiply(x, y, ())
 
 
 @gluon.jit
-def more(x: Operand, y: Tile, total: gl.tensor):
+def more(x: Operand, y: Tile, total: gl.tensor) -> gl.tensor:
     """total + x y."""
     return _multiply(x, y, (total,))
 
 
 @gluon.jit
-def done(totals: gl.tuple, PENDING: gl.constexpr = 0):
+def done(totals: gl.tuple, PENDING: gl.constexpr = 0) -> gl.tuple:
     """Wait, in every warp, for all but the last PENDING products. `totals` may be read from here on."""
     types: gl.constexpr = _repeated(registers(SIZE, False), len(totals))
     totals = gl.inline_asm(ptx.wait(PENDING), ptx.tied(32 * len(totals)), totals, types)
@@ -204,13 +212,13 @@ def _repeated(x: gl.base_type, count: int) -> list[gl.base_type]:
 
 
 @gluon.jit
-def now(x: gl.tensor):
+def now(x: gl.tensor) -> gl.tensor:
     """x, computed here. The compiler would put it off until its first use, and keep its operands alive."""
     return gl.inline_asm("", ptx.tied(32), [x], x.type)
 
 
 @gluon.jit
-def product(x: Operand, y: Tile):
+def product(x: Operand, y: Tile) -> gl.tensor:
     return done((start(x, y),))[0]
 
 
@@ -218,7 +226,7 @@ def product(x: Operand, y: Tile):
 
 
 @gluon.jit
-def _bound(column: gl.tensor):
+def _bound(column: gl.tensor) -> gl.tensor:
     """A column of each row as ptx.band compares it: twice, as a normal bf16 number, less the thread's first."""
     # The next thread holds the same bound. Taking its copy hides from the assembler that masks repeat, so it
     # recomputes each one rather than hold it in 16 registers.
@@ -227,7 +235,7 @@ def _bound(column: gl.tensor):
 
 
 @gluon.jit
-def band(x: gl.tensor, low: gl.tensor | None, high: gl.tensor | None):
+def band(x: gl.tensor, low: gl.tensor | None, high: gl.tensor | None) -> gl.tensor:
     """x, packed, and zeroed outside the columns from `low` to `high` of each row. None is no bound."""
     x = pack(x)
     if low is None:
@@ -235,15 +243,17 @@ def band(x: gl.tensor, low: gl.tensor | None, high: gl.tensor | None):
     elif high is None:
         return gl.inline_asm(ptx.band(x.shape[1] // 2, "ge"), ("=&r", "r", "r"), [x, _bound(low)], x.type)
     else:
-        return gl.inline_asm(ptx.band(x.shape[1] // 2, "ge", "le"), ("=&r", "r", "r", "r"), [x, _bound(low), _bound(high)], x.type)
+        return gl.inline_asm(
+            ptx.band(x.shape[1] // 2, "ge", "le"), ("=&r", "r", "r", "r"), [x, _bound(low), _bound(high)], x.type
+        )
 
 
 @gluon.jit
-def ones(low: gl.tensor | None, high: gl.tensor | None):
+def ones(low: gl.tensor | None, high: gl.tensor | None) -> gl.tensor:
     """The 0/1 matrix of a band: a product with it sums those rows."""
     return band(filled(0x3F803F80), low, high)
 
 
 @gluon.jit
-def rows_where(kept: gl.tensor, x: gl.tensor):
+def rows_where(kept: gl.tensor, x: gl.tensor) -> gl.tensor:
     return gl.where(as_column(kept, x), x, 0)

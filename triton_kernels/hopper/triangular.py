@@ -9,12 +9,12 @@ from .tiles import Tile, band, load, pack, product, publish, put, registers
 
 
 @gluon.jit
-def _block_product(x: gl.tensor, y: gl.tensor):
+def _block_product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     return gl.inline_asm(ptx.block_product, ("=&f", "r", "r"), [x, y], registers(16, False))
 
 
 @gluon.jit
-def invert(L: Tile, Inv: Tile, i: gl.tensor):
+def invert(L: Tile, Inv: Tile, i: gl.tensor) -> gl.tensor:
     """Leave (I - L)^-1 in Inv, and return it packed. Each level fills entries that were 0, so `|` adds."""
     lower = load(L)
     # Each warp inverts the 16 x 16 block on its own rows, in registers.
