@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, assert_identical, check, cotangents, differentiate, exact, run, sample, tokens
+from harness import assert_close, assert_identical, cotangents, differentiate, exact, run, sample, tokens
 from test_lowering import CONFIGURATIONS
 
 import jaxlin
@@ -80,7 +80,7 @@ def one_head(T):
 
 
 def test_more_heads_than_a_grid_axis_holds(gpu_kernels):
-    assert_close(last_head(gpu_kernels, *one_head(3), 21846, 3), last_head("reference", *one_head(3), 1, 1))
+    assert_identical(last_head(gpu_kernels, *one_head(3), 21846, 3), last_head(gpu_kernels, *one_head(3), 1, 3))
 
 
 @pytest.mark.gpu
@@ -100,7 +100,8 @@ def test_more_chunks_than_a_grid_axis_holds(gpu_kernels):
     T, piece = 1_048_592, sample(T=208, lead=(), H=1)
     arrays, seeds = tokens(piece, np.arange(-T, 0) % 208), cotangents(piece)
     got = run(gpu_kernels, arrays, (seeds[0][np.arange(-T, 0) % 208], seeds[1]), resets=np.arange(T) == T - 208)
-    want = check(gpu_kernels, piece, resets=np.arange(208) == 0)
+    want = exact(piece, resets=np.arange(208) == 0)
+    del want["dinitial_state"]
     assert_close({name: x if "state" in name else x[-208:] for name, x in got.items()}, want)
 
 

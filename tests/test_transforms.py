@@ -73,6 +73,10 @@ def test_scan_of_checkpointed_calls(op, policy):
     assert_right(halves, ARRAYS)
 
 
+def test_scan_over_stacked_states(op):
+    assert_right(lambda *operands: jax.lax.map(lambda row: op(*row), operands), ARRAYS)
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shard_map_over_rows_and_heads(op, implementation, check_vma):
     devices = jax.devices() if implementation.startswith("triton") else jax.devices("cpu")

@@ -50,9 +50,7 @@ def launch(
     """
     if compute_capability == INTERPRETER:
         return interpret(kernel, programs, reads, writes, scalars)
-    refs = jax.tree.map(
-        lambda x: jax.new_ref(x if isinstance(x, jax.Array) else jax.lax.empty(x.shape, x.dtype)), writes
-    )
+    refs = jax.tree.map(_ref, writes)
     buffers = {name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()}
     jt.triton_call(
         kernel=kernel,
@@ -66,7 +64,19 @@ def launch(
         **buffers,
         **scalars,
     )
-    return jax.tree.map(jax.freeze, refs)
+    return jax.tree.map(lambda ref: _unfused(jax.freeze(ref)), refs)
+
+
+def _ref(x: jax.Array | jax.ShapeDtypeStruct) -> jax.Ref:
+    return jax.new_ref(_unfused(x) if isinstance(x, jax.Array) else jax.lax.empty(x.shape, x.dtype))
+
+
+def _unfused(x: jax.Array) -> jax.Array:
+    """Keep XLA from fusing a slice, as `scan` makes, into a buffer that a kernel writes in place.
+
+    It would give the operand and the result different memory, and the result would never be written.
+    """
+    return jax.lax.optimization_barrier(x)
 
 
 def _descriptor(x: jax.Array) -> jt.TensorDescriptor:
