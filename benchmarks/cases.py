@@ -36,6 +36,7 @@ CASES = {
     "ragged": Case(B=6, T=3001, H=40),
     "long": Case(B=1, T=32768),
     "wide": Case(H=16, K=128),
+    "float32": Case(dtype="float32"),
 }
 
 

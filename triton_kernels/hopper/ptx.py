@@ -1,8 +1,8 @@
-"""The PTX behind tiles.py. Each function returns the text for `gl.inline_asm`, given the operands' names.
+"""The PTX behind the tile operations. Each function returns the text for a `gl.inline_asm`.
 
 Gluon's own `warpgroup_mma` would do, but the compiler then holds every matrix descriptor in registers for the
 whole kernel and spills; bf16 tensors also take a register an element across branches. Spills decide the speed
-of these kernels, and whole-tile instructions compile several times sooner as well.
+of these kernels, and whole-tile instructions compile sooner as well.
 
 A float32 tile has, for each 8 columns, two registers in one row and two in the row 8 below. A packed tile has
 one register for each such pair.

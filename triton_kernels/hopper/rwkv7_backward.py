@@ -19,6 +19,7 @@ from .rwkv7_forward import harsh_scores, mild_operands
 from .tiles import (
     COLUMNS,
     SIZE,
+    TWO_ONES,
     Tile,
     allocate,
     band,
@@ -231,6 +232,7 @@ def rwkv7_backward(
             growth = gl.exp2(G * -LOG2E)
             dG = now(get(K) * dK)
             send(dk, at, Spare, dK * growth)
+            # Into L2, where they must last until the fetch: prefetching any earlier measured slower.
             prefetch(key_sources + value_sources, key_tiles + value_tiles, earlier, chunk > 0)
             dB = done((start_key_gradient(t, U, coming_scores, i, words),))[0]
             coming_scores = start_scores(dO, V, U)
@@ -254,7 +256,7 @@ def rwkv7_backward(
             # The terms of dG nearly cancel, so it is summed as a high and a low bf16 part.
             reclaim(1)
             put_parts((D, Spare), dG - own)
-            selector = up_to(filled(0x3F803F80), i - 1, words)
+            selector = up_to(filled(TWO_ONES), i - 1, words)
             dW = readers(Entering.load(COLUMNS)[None, :] + zeros(), words) - own
             dW = done((more(selector, Spare, more(selector, D, dW)),))[0]
         send(dlog_w, at, dWout, present(dW, words))

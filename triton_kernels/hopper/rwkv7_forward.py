@@ -1,7 +1,8 @@
 """RWKV7's forward pass on Hopper, for bf16 and K = V = 64. ../rwkv7.py gives the formulas and their letters.
 
-One program is one warpgroup that walks one head through time. It stays within 14 tiles of shared memory, so
-that two programs share a multiprocessor and hide each other's waits.
+One program is one warpgroup that walks one head through time. To save registers, the scores wait in tiles that are
+needed only later: A B' in L, A K' in X, R B' in U and R K' in Inv. As in the portable kernel, a harsh chunk decays
+the state before its update, and a mild one after.
 """
 
 import triton.language as tl

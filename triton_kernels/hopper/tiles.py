@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from . import ptx
 
 SIZE = gl.constexpr(64)
-
+TWO_ONES = gl.constexpr(0x3F803F80)  # packed
 TILES = gl.constexpr(14)  # with no more, two programs share a multiprocessor and hide each other's waits
 
 
@@ -69,9 +69,8 @@ def allocate() -> gl.shared_memory_descriptor:
 def tile(memory: gl.shared_memory_descriptor, N: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16) -> Tile:
     """Tile N. A float32 tile takes up tile N + 1 too, and N must be even."""
     if DTYPE == gl.float32:
-        return Tile(
-            memory.reinterpret(DTYPE, [TILES // 2, SIZE, SIZE], shared_layout(32, 2)), gl.to_tensor(N // 2), False
-        )
+        pairs = memory.reinterpret(DTYPE, [TILES // 2, SIZE, SIZE], shared_layout(32, 2))
+        return Tile(pairs, gl.to_tensor(N // 2), False)
     else:
         return Tile(memory, gl.to_tensor(N), False)
 
@@ -116,7 +115,7 @@ def filled(PAIR: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def as_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+def _as_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
     """A vector, ready to broadcast along the rows of `like`."""
     return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
@@ -251,9 +250,9 @@ def band(x: gl.tensor, low: gl.tensor | None, high: gl.tensor | None) -> gl.tens
 @gluon.jit
 def ones(low: gl.tensor | None, high: gl.tensor | None) -> gl.tensor:
     """The 0/1 matrix of a band: a product with it sums those rows."""
-    return band(filled(0x3F803F80), low, high)
+    return band(filled(TWO_ONES), low, high)
 
 
 @gluon.jit
 def rows_where(kept: gl.tensor, x: gl.tensor) -> gl.tensor:
-    return gl.where(as_column(kept, x), x, 0)
+    return gl.where(_as_column(kept, x), x, 0)

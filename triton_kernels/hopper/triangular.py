@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ..decay import sibling
 from . import ptx
-from .tiles import Tile, band, load, pack, product, publish, put, registers
+from .tiles import TWO_ONES, Tile, band, load, pack, product, publish, put, registers
 
 
 @gluon.jit
@@ -19,7 +19,7 @@ def invert(L: Tile, Inv: Tile, i: gl.tensor) -> gl.tensor:
     lower = load(L)
     # Each warp inverts the 16 x 16 block on its own rows, in registers.
     block = gl.inline_asm(ptx.diagonal_block, ("=&r", "r", "r"), [lower, i // 16], registers(16, True))
-    identity = gl.full(block.shape, 0x3F803F80, gl.int32, block.type.layout)
+    identity = gl.full(block.shape, TWO_ONES, gl.int32, block.type.layout)
     inverse = band(identity, i % 16, i % 16) | band(block, i % 16 & -2, None)
     for level in gl.static_range(1, 4):
         coupling = band(_block_product(inverse, block), *sibling(i % 16, 1 << level))
