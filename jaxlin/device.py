@@ -4,6 +4,7 @@ from typing import Literal
 
 import jax
 
+NO_GPU = 0  # as a compute capability; kernels launched on it are interpreted
 OLDEST_GPU = 80  # before sm_80, Triton uses no tensor cores
 
 
@@ -14,9 +15,9 @@ def default_device() -> jax.Device:
 
 
 def compute_capability() -> int:
-    """90 for an H100, 75 for a T4, and 0 for anything but an NVIDIA GPU."""
+    """90 for an H100, 75 for a T4, and NO_GPU for anything but an NVIDIA GPU."""
     device = default_device()
-    return int(device.compute_capability.replace(".", "")) if "cuda" in device.client.platform_version else 0
+    return int(device.compute_capability.replace(".", "")) if "cuda" in device.client.platform_version else NO_GPU
 
 
 def default_implementation() -> Literal["triton", "xla"]:

@@ -24,13 +24,17 @@ def pack(
     return Packing(jnp.zeros_like(mask) if resets is None else resets & mask, mask)
 
 
+def unmasked_before(mask: jax.Array) -> jax.Array:
+    """For each of T + 1 places, the last unmasked token before it, or -1."""
+    places = jnp.where(mask, jnp.arange(mask.shape[-1], dtype=jnp.int32), -1)
+    return jax.lax.cummax(jnp.insert(places, 0, -1, axis=-1), mask.ndim - 1)
+
+
 def _changes(ids: jax.Array, mask: jax.Array | None) -> jax.Array:
     """Where a token's id differs from that of the unmasked token before it."""
     if mask is None:
         return ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
-    places = jnp.where(mask, jnp.arange(ids.shape[-1], dtype=jnp.int32), -1)
-    latest = jax.lax.cummax(places, ids.ndim - 1)
-    previous = jnp.concatenate([jnp.full_like(latest[..., :1], -1), latest[..., :-1]], -1)
+    previous = unmasked_before(mask)[..., :-1]
     return (previous >= 0) & (ids != jnp.take_along_axis(ids, jnp.maximum(previous, 0), -1))
 
 
@@ -40,8 +44,9 @@ def zero_masked(x: jax.Array, packing: Packing | None) -> jax.Array:
 
 
 def zero_if_reset_first(state: jax.Array, packing: Packing | None) -> jax.Array:
-    """The state [..., H, K, V] with zeros in the rows that start with a reset, even where it held NaN."""
+    """The state with zeros in the rows that start with a reset, even where it held NaN."""
     if packing is None:
         return state
     first = jnp.cumsum(packing.mask, -1) == 1
-    return jnp.where((packing.resets & first).any(-1)[..., None, None, None], 0, state)
+    reset = (packing.resets & first).any(-1)
+    return jnp.where(jnp.expand_dims(reset, range(reset.ndim, state.ndim)), 0, state)

@@ -1,5 +1,7 @@
+import functools
 import os
 
+import harness
 import jax
 import pytest
 
@@ -7,6 +9,8 @@ import jaxlin
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # hold no memory: the test processes share one GPU
 jax.config.update("jax_num_cpu_devices", 4)
+# Small inputs spend their time compiling. On a GPU, test what users run.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 KERNELS_ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "triton_portable")]
 
@@ -24,6 +28,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["reference", "xla", "interpret", *KERNELS_ON_GPU])
 def implementation(request):
     return request.param
+
+
+@pytest.fixture(scope="session", params=harness.ARGUMENTS)
+def sample(request):
+    """`harness.sample` for each recurrence in turn."""
+    return functools.partial(harness.sample, request.param)
 
 
 @pytest.fixture(params=["interpret", *KERNELS_ON_GPU])

@@ -10,24 +10,45 @@ import jaxlin
 
 # norm(got - want) / norm(want), for each result and each gradient on its own.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 8e-3, "float16": 8e-3}
+DLOG_GAMMA = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
 REPEATED_TOKENS = {"da": 4e-2, "db": 4e-2}
 
-SEQUENCES = ("r", "k", "v", "log_w", "a", "b")
+ARGUMENTS = {
+    "rwkv7": ("r", "k", "v", "log_w", "a", "b", "initial_state"),
+    "rwkv6": ("r", "k", "v", "log_w", "u", "initial_state"),
+    "retention": ("q", "k", "v", "log_gamma", "initial_state"),
+}
+SEQUENCES = ("r", "q", "k", "v", "log_w", "a", "b")
 
 
-def sample(T=130, K=64, V=64, dtype="bfloat16", lead=(2,), H=3, log_w_dtype=None, seed=0, **given):
-    """The arguments of `rwkv7` as a trained model makes them. `given` replaces some, and broadcasts."""
-    rng = np.random.default_rng(seed)
+def sample(op="rwkv7", T=130, K=64, V=64, dtype="bfloat16", lead=(2,), H=3, log_w_dtype=None, **given):
+    """An op's arguments as a trained model makes them. `given` replaces some, and broadcasts."""
+    rng = np.random.default_rng(0)
     r, k, z, kk, rate = rng.normal(size=(5, *lead, T, H, K))
     kk /= np.linalg.norm(kk, axis=-1, keepdims=True)
     log_w = -0.6065 / (1 + np.exp(-z - np.linspace(-7, 2, K)))
-    arrays = {"r": r, "k": k, "v": rng.normal(size=(*lead, T, H, V)), "log_w": log_w, "a": -kk}
-    arrays |= {"b": kk / (1 + np.exp(-rate)), "initial_state": rng.normal(size=(*lead, H, K, V))}
-    dtypes = {"initial_state": "float32", "log_w": log_w_dtype or dtype}
+    arrays = {"r": r, "q": r, "k": k, "v": rng.normal(size=(*lead, T, H, V)), "a": -kk, "b": kk / (1 + np.exp(-rate))}
+    arrays |= {"initial_state": rng.normal(size=(*lead, H, K, V)), "u": rng.normal(size=(H, K))}
+    arrays["log_w"] = -np.exp(z + np.linspace(-6, 1, K)) if op == "rwkv6" else log_w
+    arrays["log_gamma"] = -np.geomspace(0.2, 0.002, H)
+    dtypes = {"initial_state": "float32", "log_gamma": "float32", "log_w": log_w_dtype or dtype}
     return {
-        name: np.broadcast_to(given.get(name, x), x.shape).astype(jnp.dtype(dtypes.get(name, dtype)))
-        for name, x in arrays.items()
+        name: np.broadcast_to(given.get(name, arrays[name]), arrays[name].shape).astype(
+            jnp.dtype(dtypes.get(name, dtype))
+        )
+        for name in ARGUMENTS[op]
     }
+
+
+def call(**arguments):
+    """The op that takes these arguments."""
+    op = "retention" if "q" in arguments else "rwkv6" if "u" in arguments else "rwkv7"
+    return getattr(jaxlin, op)(**arguments)
+
+
+def per_token(results):
+    """The output and the gradients that have a time axis."""
+    return {name: x for name, x in results.items() if name == "out" or name[1:] in SEQUENCES}
 
 
 def tokens(arrays, which):
@@ -48,12 +69,12 @@ def differentiate(function, arrays, seeds):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(implementation, arrays, seeds, options):
-    return differentiate(functools.partial(jaxlin.rwkv7, implementation=implementation, **options), arrays, seeds)
+def run_traced(implementation, arrays, seeds, options):
+    return differentiate(functools.partial(call, implementation=implementation, **options), arrays, seeds)
 
 
 def run(implementation, arrays, seeds=None, **options):
-    return jax.device_get(_run(implementation, arrays, seeds or cotangents(arrays), options))
+    return jax.device_get(run_traced(implementation, arrays, seeds or cotangents(arrays), options))
 
 
 def exact(arrays, seeds=None, **options):
@@ -71,6 +92,7 @@ def error(got, want):
 
 
 def assert_close(got, want, dtype="bfloat16", **tolerances):
+    tolerances = {"dlog_gamma": DLOG_GAMMA[dtype]} | tolerances
     errors = {name: float(error(got[name], want[name])) for name in want}
     assert all(e <= tolerances.get(name, TOLERANCE[dtype]) for name, e in errors.items()), errors
 
@@ -86,3 +108,23 @@ def check(implementation, arrays, seeds=None, tolerances=None, **options):
     dtypes = {"out": arrays["v"].dtype, "state": np.float32} | {f"d{name}": x.dtype for name, x in arrays.items()}
     assert {name: x.dtype for name, x in got.items()} == dtypes
     return got
+
+
+def devices_for(implementation):
+    return jax.devices() if implementation.startswith("triton") else jax.devices("cpu")
+
+
+def summed_gradient(transform, implementation, loss, shared, rows):
+    """The gradient of `loss(shared, *rows)` in `shared`, with the rows spread by one of JAX's transformations."""
+    devices, axes = devices_for(implementation)[:2], (None, *[0] * len(rows))
+    if transform == "vmap(grad)":
+        return jax.jit(jax.vmap(jax.grad(loss), axes))(shared, *rows).sum(0)
+    if transform == "grad(vmap)":
+        return jax.jit(jax.grad(lambda x: jax.vmap(loss, axes)(x, *rows).sum()))(shared)
+    if transform == "pmap":
+        rows = jax.tree.map(lambda x: x.reshape(len(devices), -1, *x.shape[1:]), rows)
+        return np.sum(jax.device_get(jax.pmap(jax.grad(loss), in_axes=axes, devices=devices)(shared, *rows)), 0)
+    mesh = jax.make_mesh((len(devices),), ("rows",), (jax.sharding.AxisType.Auto,), devices=devices)
+    specs = jax.P(), *[jax.P("rows")] * len(rows)
+    total = jax.shard_map(lambda *x: jax.lax.psum(loss(*x), "rows"), mesh=mesh, in_specs=specs, out_specs=jax.P())
+    return jax.jit(jax.grad(total))(shared, *rows)

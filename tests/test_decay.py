@@ -3,9 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import REPEATED_TOKENS, assert_close, check, cotangents, exact, run, sample
-
-import jaxlin
+from harness import REPEATED_TOKENS, assert_close, call, check, cotangents, exact, run, sample
 
 
 def spikes(base, value, places):
@@ -14,7 +12,9 @@ def spikes(base, value, places):
     return log_w
 
 
-NOISE = np.random.default_rng(3).normal(size=(2, 130, 3, 64))
+both_ops = pytest.mark.parametrize("op", ["rwkv7", "rwkv6"])
+
+NOISE = np.random.default_rng(3).normal(size=(1, 130, 3, 64))
 DECAYS = {
     "spikes": spikes(-0.1, -200, [15, 16, 32]),
     "inf": spikes(-0.1, -np.inf, [10]),
@@ -36,8 +36,15 @@ DECAYS = {
     [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float16", "float16"), ("float32", "float32")],
 )
 @pytest.mark.parametrize("decay", DECAYS)
-def test_any_decay(implementation, decay, dtype, log_w_dtype):
-    check(implementation, sample(dtype=dtype, log_w_dtype=log_w_dtype, log_w=DECAYS[decay]))
+@both_ops
+def test_any_decay(implementation, op, decay, dtype, log_w_dtype):
+    check(implementation, sample(op, lead=(1,), dtype=dtype, log_w_dtype=log_w_dtype, log_w=DECAYS[decay]))
+
+
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
+def test_long_harsh_rwkv6_in_wide_ragged_float32_heads(implementation):
+    log_w = -np.exp(np.random.default_rng(4).normal(size=(4, 1024, 4, 100)))
+    check(implementation, sample("rwkv6", T=1024, K=100, V=120, dtype="float32", lead=(4,), H=4, log_w=log_w))
 
 
 def test_harsh_decays_in_wide_ragged_heads(implementation):
@@ -46,31 +53,35 @@ def test_harsh_decays_in_wide_ragged_heads(implementation):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_each_head_is_right_on_its_own(implementation, dtype):
-    arrays = sample(dtype=dtype, log_w=np.array([-0.01, -1, -5])[:, None])
+@both_ops
+def test_each_head_is_right_on_its_own(implementation, op, dtype):
+    arrays = sample(op, dtype=dtype, log_w=np.array([-0.01, -1, -5])[:, None])
     got, want = run(implementation, arrays), exact(arrays)
     for head in range(3):
         alone = [{name: x.take(head, -3 if "state" in name else -2) for name, x in y.items()} for y in (got, want)]
         assert_close(*alone, dtype)
 
 
-def test_the_gradient_of_an_unbounded_decay_parameter(implementation):
-    arrays = sample(log_w=DECAYS["unbounded"])
+@both_ops
+def test_the_gradient_of_an_unbounded_decay_parameter(implementation, op):
+    arrays = sample(op, lead=(1,), log_w=DECAYS["unbounded"])
     got, want = (
         {"dz": np.float64(x["dlog_w"]) * arrays["log_w"]} for x in (run(implementation, arrays), exact(arrays))
     )
     assert_close(got, want)
 
 
-def test_a_slow_float32_decay_is_not_rounded_away(implementation):
-    arrays = sample(T=4096, lead=(), H=1, log_w_dtype="float32", log_w=-0.001, k=0, a=0, b=0)
-    _, state = jaxlin.rwkv7(**arrays, implementation=implementation)
+@both_ops
+def test_a_slow_float32_decay_is_not_rounded_away(implementation, op):
+    arrays = sample(op, T=4096, lead=(), H=1, log_w_dtype="float32", log_w=-0.001, k=0, a=0, b=0)
+    _, state = call(**arrays, implementation=implementation)
     np.testing.assert_allclose(state, np.exp(-4.096) * arrays["initial_state"], rtol=5e-4)
 
 
-def test_the_decay_gradient_does_not_drift_with_length(implementation):
-    log_w = -0.6065 * np.exp(np.random.default_rng(5).uniform(-8, 0, size=(4096, 1, 64)))
-    check(implementation, sample(T=4096, lead=(), H=1, log_w=log_w))
+@pytest.mark.parametrize(("op", "fastest"), [("rwkv7", -0.5), ("rwkv6", 1)])
+def test_the_decay_gradient_does_not_drift_with_length(implementation, op, fastest):
+    log_w = -np.exp(np.random.default_rng(5).uniform(-8, fastest, size=(4096, 1, 64)))
+    check(implementation, sample(op, T=4096, lead=(), H=1, log_w=log_w))
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e8])

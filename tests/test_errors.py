@@ -47,6 +47,24 @@ def test_bad_arguments(change, message):
         jax.eval_shape(lambda: jaxlin.rwkv7(**GOOD | change))
 
 
+X = np.zeros((2, 9, 8))
+BAD_ELSEWHERE = [
+    ("rwkv6", sample("rwkv6") | {"u": np.zeros((64, 3))}, "u must have shape [H, K] = (3, 64), got (64, 3)"),
+    ("retention", sample("retention") | {"log_gamma": -0.1}, "log_gamma must have shape [H] = (3,), got ()"),
+    ("retention", sample("retention") | {"q": X}, "q must have k's shape (2, 130, 3, 64), got (2, 9, 8)"),
+    ("token_shift_mix", {"x": X[0, 0], "mix": X[0]}, "x must have shape [..., T, C], got (8,)"),
+    ("token_shift_mix", {"x": X, "mix": X[0, 0]}, "mix must have shape [M, C] = (M >= 1, 8), got (8,)"),
+    ("token_shift_mix", {"x": X, "mix": X[0], "delta": X[0]}, "delta must have x's shape (2, 9, 8), got (9, 8)"),
+    ("token_shift_mix", {"x": X, "mix": X[0], "initial_state": X}, "[..., C] = (2, 8), got (2, 9, 8)"),
+]
+
+
+@pytest.mark.parametrize(("op", "arguments", "message"), BAD_ELSEWHERE, ids=[each[2][:30] for each in BAD_ELSEWHERE])
+def test_bad_arguments_of_the_other_ops(op, arguments, message):
+    with pytest.raises(ValueError, match=f"^{op}: .*{re.escape(message)}"):
+        jax.eval_shape(lambda: getattr(jaxlin, op)(**arguments))
+
+
 def test_a_call_in_another_librarys_order():
     with pytest.raises(TypeError, match="takes 3 positional arguments"):
         jaxlin.rwkv7(*(GOOD[name] for name in ("r", "log_w", "k", "v", "a", "b")))

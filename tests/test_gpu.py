@@ -1,20 +1,23 @@
 """What only a GPU can show: miscompiles, races, launch limits and memory."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, assert_identical, cotangents, differentiate, exact, run, sample, tokens
+from harness import assert_close, assert_identical, cotangents, differentiate, exact, run, run_traced, sample, tokens
 from test_lowering import CONFIGURATIONS
 
 import jaxlin
 
 
-def crowded(K=64, V=64, dtype="bfloat16", log_w_dtype=None, packed=True):
+def crowded(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, packed=True):
     """Arguments with more heads than a GPU runs at once, and with mild and harsh chunks side by side."""
     rng = np.random.default_rng(8)
-    arrays = sample(T=200, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
-    arrays["log_w"][rng.random((6, 200, 3)) < 0.01] = -7
+    arrays = sample(op, T=200, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
+    if "log_w" in arrays:
+        arrays["log_w"][rng.random((6, 200, 3)) < 0.01] = -7
     return arrays, {"resets": rng.random((6, 200)) < 0.01, "mask": rng.random((6, 200)) < 0.99} if packed else {}
 
 
@@ -25,7 +28,7 @@ def assert_right_when_crowded(implementation, arrays, options):
     @jax.jit
     def step(*operands):
         arrays, seeds, options = jax.tree.map(repeat, operands)
-        got = differentiate(lambda **x: jaxlin.rwkv7(**x, **options, implementation=implementation), arrays, seeds)
+        got = jax.vmap(functools.partial(run_traced, implementation))(arrays, seeds, options)
         return {name: x[-1] for name, x in got.items()}, jnp.array([(x == x[0]).all() for x in got.values()]).all()
 
     results = [jax.device_get(step(arrays, cotangents(arrays), options)) for _ in range(10)]
@@ -36,9 +39,9 @@ def assert_right_when_crowded(implementation, arrays, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("K", "V", "dtype"), CONFIGURATIONS)
-def test_portable_configurations_are_right_and_repeatable(K, V, dtype):
-    assert_right_when_crowded("triton_portable", *crowded(K, V, dtype))
+@pytest.mark.parametrize(("op", "K", "V", "dtype"), CONFIGURATIONS)
+def test_portable_configurations_are_right_and_repeatable(op, K, V, dtype):
+    assert_right_when_crowded("triton_portable", *crowded(op, K, V, dtype))
 
 
 @pytest.mark.gpu

@@ -9,20 +9,27 @@ import sys
 import jax
 import pytest
 import triton
-from harness import SEQUENCES
+from harness import call, sample
 from jax.sharding import PartitionSpec as P
 from jax_triton import triton_lib
 
 import jaxlin
-from jaxlin.triton.rwkv7 import portable_config
+from jaxlin.triton.portable import rwkv_config
+from jaxlin.triton.retention import retention_blocks
 
 KB = 1024
 SHARED_MEMORY = {80: 163 * KB, 89: 99 * KB, 90: 227 * KB, 120: 99 * KB}
 TWO_A_MULTIPROCESSOR = 113 * KB
 
-# The largest widths that select each portable configuration.
-WIDTHS = itertools.product((16, 32, 64, 128, 256), (16, 32, 64, 128, 256, 512), ("bfloat16", "float32"))
-CONFIGURATIONS = list({portable_config(*each): each for each in WIDTHS}.values())
+# The largest widths that select each portable configuration. Retention contracts K in some scans and V in others.
+WIDTHS = list(itertools.product((16, 32, 64, 128, 256), (16, 32, 64, 128, 256, 512), ("bfloat16", "float32")))
+CONFIGURATIONS = [
+    *((op, *each) for op in ("rwkv7", "rwkv6") for each in {rwkv_config(*each): each for each in WIDTHS}.values()),
+    *(
+        ("retention", *each)
+        for each in {(retention_blocks(K, dtype), dtype): (K, 2 * K, dtype) for K, _, dtype in WIDTHS}.values()
+    ),
+]
 
 
 @pytest.fixture
@@ -44,13 +51,13 @@ def hopper(monkeypatch):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
 
 
-def shapes(K=64, V=64, dtype="bfloat16", log_w_dtype=None, T=200):
-    arrays = {name: jax.ShapeDtypeStruct((4, T, 2, V if name == "v" else K), dtype) for name in SEQUENCES}
-    return arrays | {"log_w": jax.ShapeDtypeStruct((4, T, 2, K), log_w_dtype or dtype)}
+def shapes(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, T=200):
+    arrays = sample(op, T, K, V, dtype, (4,), 2, log_w_dtype)
+    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items() if name != "initial_state"}
 
 
 def loss(arrays, mask=None, implementation=None):
-    out, state = jaxlin.rwkv7(**arrays, mask=mask, implementation=implementation)
+    out, state = call(**arrays, mask=mask, implementation=implementation)
     return (out**2).sum() + state.sum()
 
 
@@ -63,12 +70,12 @@ def launches(text):
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize(("K", "V", "dtype"), CONFIGURATIONS)
-def test_portable_configurations_fit(monkeypatch, compiled, capability, K, V, dtype):
+@pytest.mark.parametrize(("op", "K", "V", "dtype"), CONFIGURATIONS)
+def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V, dtype):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
     step = jax.grad(functools.partial(loss, implementation="triton_portable"))
-    lower(step, shapes(K, V, dtype, "float32"), jax.ShapeDtypeStruct((4, 200), bool))
-    assert len(compiled) == 3
+    lower(step, shapes(op, K, V, dtype, "float32"), jax.ShapeDtypeStruct((4, 200), bool))
+    assert len(compiled) == (5 if op == "retention" else 3)
     assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[capability]
     assert all(re.search(r"^\.version 8\.7$", kernel.binary, re.MULTILINE) for kernel in compiled)
 
@@ -84,6 +91,18 @@ def test_hopper_kernels_fit_twice_and_assemble(hopper, compiled, tmp_path, log_w
         command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         assert "serialized" not in report  # too many live registers make every matrix product wait
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(("T", "given", "packed"), [(1, False, False), (200, False, True), (200, True, False)])
+def test_the_token_shift_is_one_launch_each_way(monkeypatch, capability, T, given, packed):
+    def squares(x, mix, delta, mask):
+        return sum((y**2).sum() for y in jaxlin.token_shift_mix(x, mix, delta=delta, mask=mask)[0])
+
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
+    x, mix = jax.ShapeDtypeStruct((2, T, 2000), "bfloat16"), jax.ShapeDtypeStruct((6, 2000), "bfloat16")
+    mask = jax.ShapeDtypeStruct((2, T), bool) if packed else None
+    assert launches(lower(jax.grad(squares, (0, 1)), x, mix, x if given else None, mask)) == 2
 
 
 @pytest.mark.parametrize(("implementation", "dtype"), [("triton", "bfloat16"), ("triton_portable", "float16")])

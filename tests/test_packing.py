@@ -2,38 +2,42 @@
 
 import itertools
 
+import harness
 import numpy as np
 import pytest
-from harness import SEQUENCES, assert_close, assert_identical, check, cotangents, exact, run, sample, tokens
-
-import jaxlin
+from harness import SEQUENCES, assert_close, assert_identical, call, check, cotangents, exact, per_token, run, tokens
 
 STARTS = [0, 5, 16, 17, 64, 129]
 RESETS = np.stack([np.isin(np.arange(130), STARTS), np.arange(130) == 100])
 HARSH = -np.exp(np.random.default_rng(3).normal(size=(2, 130, 3, 64)) - 1)
 
-decays = pytest.mark.parametrize("decay", [{}, {"log_w": HARSH}], ids=["mild", "harsh"])
+# Only RWKV7 has a form for each kind of decay.
+decays = pytest.mark.parametrize(
+    "arguments", [{"op": op} for op in harness.ARGUMENTS] + [{"log_w": HARSH}], ids=[*harness.ARGUMENTS, "rwkv7_harsh"]
+)
 
 
 def with_nan(arrays, mask):
-    return arrays | {name: np.where(mask[..., None, None], arrays[name], arrays[name] * np.nan) for name in SEQUENCES}
+    return {
+        name: np.where(mask[..., None, None], x, x * np.nan) if name in SEQUENCES else x for name, x in arrays.items()
+    }
 
 
 @decays
 @pytest.mark.parametrize(
     ("dtype", "log_w_dtype"), [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float32", "float32")]
 )
-def test_random_resets_and_masks(implementation, decay, dtype, log_w_dtype):
+def test_random_resets_and_masks(implementation, arguments, dtype, log_w_dtype):
     rng = np.random.default_rng(7)
     mask = rng.random((2, 130)) < 0.8
-    arrays = with_nan(sample(dtype=dtype, log_w_dtype=log_w_dtype, **decay), mask)
+    arrays = with_nan(harness.sample(dtype=dtype, log_w_dtype=log_w_dtype, **arguments), mask)
     got = check(implementation, arrays, resets=rng.random((2, 130)) < [[0.1], [0.01]], mask=mask)
-    assert not any(got[name][~mask].any() for name in got if "state" not in name)
+    assert not any(x[~mask].any() for x in per_token(got).values())
 
 
 @decays
-def test_packed_documents_equal_separate_runs(implementation, decay):
-    arrays = sample(**decay)
+def test_packed_documents_equal_separate_runs(implementation, arguments):
+    arrays = harness.sample(**arguments)
     got = check(implementation, arrays, resets=RESETS)
     for start, stop in itertools.pairwise([*STARTS, 130]):
         alone = exact(tokens(arrays, slice(start, stop)) | {"initial_state": 0 * arrays["initial_state"]})
@@ -42,48 +46,50 @@ def test_packed_documents_equal_separate_runs(implementation, decay):
 
 
 @decays
-def test_no_gradient_leaves_its_document(implementation, decay):
-    arrays, inside = sample(**decay), np.isin(np.arange(130), range(17, 64))
+def test_no_gradient_leaves_its_document(implementation, arguments):
+    arrays, inside = harness.sample(**arguments), np.isin(np.arange(130), range(17, 64))
     dout, dstate = cotangents(arrays)
     got = check(implementation, arrays, (dout * inside[:, None, None], 0 * dstate), resets=RESETS)
-    assert not any(got[f"d{name}"][0, ~inside].any() for name in SEQUENCES)
+    assert not any(x[0, ~inside].any() for name, x in per_token(got).items() if name != "out")
     assert not got["dinitial_state"][0].any()
 
 
-def test_a_reset_at_every_token(implementation):
+def test_a_reset_at_every_token(sample, implementation):
     check(implementation, sample(), resets=np.ones((2, 130), bool))
 
 
-def test_a_first_reset_discards_even_a_nan_state(implementation):
+def test_a_first_reset_discards_even_a_nan_state(sample, implementation):
     check(implementation, sample(initial_state=np.nan), resets=np.broadcast_to(RESETS[0], (2, 130)))
 
 
-def test_segment_ids_reset_where_they_change(implementation):
+def test_segment_ids_reset_where_they_change(sample, implementation):
     arrays, resets = sample(), RESETS & (np.arange(130) > 0)
     ids = 7 - np.cumsum(resets, -1) % 2
     assert_identical(run(implementation, arrays, segment_ids=ids), run(implementation, arrays, resets=resets))
 
 
-def test_masked_tokens_are_as_if_deleted_with_their_ids(implementation):
+def test_masked_tokens_are_as_if_deleted_with_their_ids(sample, implementation):
     arrays, kept = sample(T=24), ~np.isin(np.arange(24), range(8, 16))
     mask = np.stack([kept, np.zeros(24, bool)])
     dout, dstate = cotangents(arrays)
     seeds = np.where(mask[..., None, None], dout, dout * np.nan), dstate
     got = run(implementation, with_nan(arrays, mask), seeds, mask=mask, segment_ids=np.int8(~kept))
     want = exact(tokens(arrays, kept), (dout[:, kept], dstate))
-    first_row = {name: x[0] if "state" in name else x[0, kept] for name, x in got.items()}
-    assert_close(first_row, {name: x[0] for name, x in want.items()})
+    assert_close(
+        {name: x[0, kept] for name, x in per_token(got).items()}, {n: x[0] for n, x in per_token(want).items()}
+    )
+    assert_close(*({name: x[name][0] for name in ("state", "dinitial_state")} for x in (got, want)))
     assert_identical((got["state"][1], got["dinitial_state"][1]), (arrays["initial_state"][1], dstate[1]))
-    assert not any(x[~mask].any() for name, x in got.items() if "state" not in name)
+    assert not any(x[~mask].any() for x in per_token(got).values())
 
 
-def test_a_masked_nan_stays_out_of_the_gradient_of_scale():
+def test_a_masked_nan_stays_out_of_the_gradient_of_scale(sample):
     mask = np.arange(130) % 3 > 0
     check("xla", with_nan(sample(dtype="float32"), mask) | {"scale": np.float32(2)}, mask=mask)
 
 
-def test_zero_decay_is_not_a_reset(implementation):
-    arrays = sample(log_w=np.where(RESETS[..., None, None], -np.inf, -0.1))
+def test_zero_decay_is_not_a_reset_in_rwkv7(implementation):
+    arrays = harness.sample(log_w=np.where(RESETS[..., None, None], -np.inf, -0.1))
     decayed = check(implementation, arrays)["out"][0, 5]
-    reset = jaxlin.rwkv7(**arrays, resets=RESETS, implementation="reference")[0][0, 5]
+    reset = call(**arrays, resets=RESETS, implementation="reference")[0][0, 5]
     assert np.linalg.norm(np.float32(decayed - reset)) > 0.01 * np.linalg.norm(np.float32(reset))

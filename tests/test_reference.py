@@ -2,21 +2,29 @@
 
 import numpy as np
 import pytest
-from harness import cotangents, exact, sample
+from harness import cotangents, exact
 
 
-def by_definition(r, k, v, log_w, a, b, initial_state, scale=1.0, resets=None, segment_ids=None, mask=None):
+def by_definition(k, v, initial_state, scale=None, resets=None, segment_ids=None, mask=None, **x):
     out, state = np.zeros(v.shape), np.array(initial_state)
     for row, head in np.ndindex(state.shape[:2]):
         S, previous = state[row, head], None
-        for t in range(r.shape[1]) if mask is None else np.flatnonzero(mask[row]):
+        for t in range(k.shape[1]) if mask is None else np.flatnonzero(mask[row]):
             if resets is not None and resets[row, t]:
                 S = 0 * S
             if segment_ids is not None and previous is not None and segment_ids[row, t] != segment_ids[row, previous]:
                 S = 0 * S
             at, previous = (row, t, head), t
-            S = np.diag(np.exp(log_w[at])) @ S + np.outer(b[at], a[at] @ S) + np.outer(k[at], v[at])
-            out[at] = scale * r[at] @ S
+            written = np.outer(k[at], v[at])
+            if "a" in x:
+                S = np.diag(np.exp(x["log_w"][at])) @ S + np.outer(x["b"][at], x["a"][at] @ S) + written
+                out[at] = (scale or 1) * x["r"][at] @ S
+            elif "u" in x:
+                out[at] = (scale or 1) * x["r"][at] @ (S + np.diag(x["u"][head]) @ written)
+                S = np.diag(np.exp(x["log_w"][at])) @ S + written
+            else:
+                S = np.exp(x["log_gamma"][head]) * S + written
+                out[at] = (scale or k.shape[-1] ** -0.5) * x["q"][at] @ S
         state[row, head] = S
     return out, state
 
@@ -38,9 +46,9 @@ RESETS, MASK, IDS = RNG.random((4, 20)) < 0.2, RNG.random((4, 20)) < 0.6, RNG.in
     ],
     ids="+".join,
 )
-def test_values_and_gradients_follow_the_definition(options):
+def test_values_and_gradients_follow_the_definition(sample, options):
     arrays = sample(T=20, K=5, V=7, dtype="float64", lead=(4,))
-    arrays["initial_state"] = arrays["initial_state"].astype("float64")
+    arrays = {name: x.astype("float64") for name, x in arrays.items()}
     got = exact(arrays, **options)
     out, state = by_definition(**arrays, **options)
     np.testing.assert_allclose(got["out"], out, atol=1e-12)

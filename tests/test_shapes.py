@@ -3,23 +3,21 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, assert_identical, check, exact, run, sample
-
-import jaxlin
+from harness import assert_close, assert_identical, call, check, exact, run
 
 
 @pytest.mark.parametrize("T", [1, 63, 64, 65, 127])
-def test_ragged_lengths(implementation, T):
+def test_ragged_lengths(sample, implementation, T):
     check(implementation, sample(T=T))
 
 
-def test_no_tokens_return_the_initial_state(implementation):
+def test_no_tokens_return_the_initial_state(sample, implementation):
     arrays = sample(T=0)
     got = check(implementation, arrays, segment_ids=np.zeros((2, 0), int), mask=np.ones((2, 0), bool))
     assert_identical(got["state"], arrays["initial_state"])
 
 
-def test_an_empty_batch(implementation):
+def test_an_empty_batch(sample, implementation):
     assert check(implementation, sample(lead=(0,)))["state"].shape == (0, 3, 64, 64)
 
 
@@ -34,7 +32,7 @@ def test_an_empty_batch(implementation):
         (256, 512, "bfloat16"),
     ],
 )
-def test_key_and_value_widths(implementation, K, V, dtype):
+def test_key_and_value_widths(sample, implementation, K, V, dtype):
     check(implementation, sample(T=70, K=K, V=V, dtype=dtype, lead=(1,), H=2))
 
 
@@ -49,47 +47,47 @@ def test_key_and_value_widths(implementation, K, V, dtype):
         ("float16", "float32"),
     ],
 )
-def test_dtypes(implementation, dtype, log_w_dtype):
+def test_dtypes(sample, implementation, dtype, log_w_dtype):
     check(implementation, sample(dtype=dtype, log_w_dtype=log_w_dtype))
 
 
-def test_a_float32_input_among_16_bit_ones_keeps_its_precision(implementation):
-    arrays = sample() | {"a": sample(dtype="float32")["a"]}
-    check(implementation, arrays, tolerances={"state": 2e-5, "da": 2e-5})
+def test_a_float32_input_among_16_bit_ones_keeps_its_precision(sample, implementation):
+    arrays = sample() | {"k": sample(dtype="float32")["k"]}
+    check(implementation, arrays, tolerances={"state": 2e-5, "dk": 2e-5})
 
 
 @pytest.mark.parametrize("lead", [(), (2, 1, 2)])
-def test_leading_axes(implementation, lead):
+def test_leading_axes(sample, implementation, lead):
     check(implementation, sample(T=40, lead=lead))
 
 
 @pytest.mark.parametrize("which", [0, slice(1)], ids=["missing", "one"])
-def test_the_initial_state_broadcasts_and_sums_its_gradient(implementation, which):
+def test_the_initial_state_broadcasts_and_sums_its_gradient(sample, implementation, which):
     arrays = sample()
     check(implementation, arrays | {"initial_state": arrays["initial_state"][which]})
 
 
-def test_the_initial_state_defaults_to_zeros(implementation):
+def test_the_initial_state_defaults_to_zeros(sample, implementation):
     arrays = sample(initial_state=0)
     want = exact(arrays)
     del arrays["initial_state"], want["dinitial_state"]
     assert_close(run(implementation, arrays), want)
 
 
-def test_numpy_inputs_with_fewer_tokens_than_heads_outside_jit(implementation):
+def test_numpy_inputs_with_fewer_tokens_than_heads_outside_jit(sample, implementation):
     arrays = sample(T=2, K=16, V=16, dtype="float32")
-    out, state = jaxlin.rwkv7(**{name: np.float64(x) for name, x in arrays.items()}, implementation=implementation)
+    out, state = call(**{name: np.float64(x) for name, x in arrays.items()}, implementation=implementation)
     assert_close(exact(arrays), {"out": out, "state": state}, "float32")
 
 
-def test_a_traced_scale_and_its_gradient(implementation):
+def test_a_traced_scale_and_its_gradient(sample, implementation):
     arrays = sample()
     out = exact(arrays)["out"].astype(jnp.bfloat16)  # as the cotangent, so that the terms of dscale do not cancel
     check(implementation, arrays | {"scale": np.float32(0.3)}, (out, arrays["initial_state"]))
 
 
-def test_a_float16_output_that_only_fits_once_scaled(implementation):
+def test_a_float16_output_that_only_fits_once_scaled(sample, implementation):
     arrays = sample(dtype="float16")
-    arrays |= {name: arrays[name] * 30 for name in "rkv"}
-    out, _ = jaxlin.rwkv7(**arrays, scale=1e-3, implementation=implementation)
-    assert_close({"out": out}, {"out": exact(arrays)["out"] * 1e-3}, "float16")
+    arrays |= {name: arrays[name] * 30 for name in "rqkv" if name in arrays}
+    out, _ = call(**arrays, scale=1e-3, implementation=implementation)
+    assert_close({"out": out}, {"out": exact(arrays, scale=1e-3)["out"]}, "float16")

@@ -24,7 +24,20 @@ import triton.language as tl
 from .decay import is_query, levels, sibling
 from .factors import chunk_decay, is_harsh, level_factors
 from .packing import carries_state, document, reads_state, writes_state
-from .tiles import Columns, Rows, band, block_columns, chunk_rows, dot, in_band, load, matrix_rows, rows_where, store
+from .tiles import (
+    Columns,
+    Rows,
+    band,
+    block_columns,
+    chunk_rows,
+    dot,
+    in_band,
+    load,
+    matrix_rows,
+    rows_where,
+    save_state,
+    store,
+)
 from .triangular import invert
 
 
@@ -100,14 +113,6 @@ def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tens
 
 
 @triton.jit
-def _save_state(
-    ptr: tl.tensor, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor
-) -> None:
-    if wanted:
-        store(ptr, matrix_rows(span, keys.places, keys.width), values, state)
-
-
-@triton.jit
 def rwkv7_forward(
     input_ptrs: tl.tuple,  # r, log_w, k, v, a, b
     packing_ptr: tl.tensor | None,
@@ -138,7 +143,7 @@ def rwkv7_forward(
         S = dot(c.K.T, v, c.before * S)
         if saved_ptrs is not None:
             span = head * tl.cdiv(T, SPAN) + chunk * CHUNK // SPAN
-            _save_state(saved_ptrs[0], rounded, span, keys, values, chunk * CHUNK % SPAN == 0)
+            save_state(saved_ptrs[0], rounded, span, keys, values, chunk * CHUNK % SPAN == 0)
         Inv = invert(c.ab)
         U = dot(Inv, X).to(OPERAND)
         store(out_ptr, tokens, values, dot(c.rb, U, out))
@@ -178,7 +183,7 @@ def rwkv7_backward(
     for step in tl.range(chunks, disable_licm=True):
         chunk = chunks - 1 - step
         span = head * tl.cdiv(T, SPAN) + chunk * CHUNK // SPAN
-        _save_state(dstates_ptr, dS.to(OPERAND), span, keys, values, (step == 0) | ((chunk + 1) * CHUNK % SPAN == 0))
+        save_state(dstates_ptr, dS.to(OPERAND), span, keys, values, (step == 0) | ((chunk + 1) * CHUNK % SPAN == 0))
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
         dO = load(dout_ptr, tokens, values).to(OPERAND)
         Inv = load(invs_ptr, matrix_rows(head * chunks + chunk, square.places, CHUNK), square)

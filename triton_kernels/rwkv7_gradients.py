@@ -9,8 +9,6 @@ The terms of dlog_w nearly cancel, so all are formed from the very operands, as 
 A harsh chunk needs no such terms: each factor of decay.py passes its gradient to the tokens that it spans.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -18,38 +16,8 @@ from .decay import beside, exp, is_query, levels, sibling
 from .factors import chunk_decay, is_harsh, level_factors, running_sum
 from .packing import carries_state, document, reads_state, writes_state
 from .rwkv7 import decayed, load_keys
-from .tiles import Columns, Rows, band, block_columns, chunk_rows, dot, load, matrix_rows, rows_where, store, sum_rows
-
-
-class Wide(NamedTuple):
-    """Rows of width V, which each use loads anew, block by block."""
-
-    ptr: tl.tensor
-    rows: Rows
-    columns: Columns  # the first block
-
-
-@triton.jit
-def _block(x: Wide, start: tl.tensor) -> tl.tensor:
-    return load(x.ptr, x.rows, Columns(x.columns.places + start, x.columns.width))
-
-
-@triton.jit
-def _contract(x: Wide, y: Wide, OPERAND: tl.constexpr) -> tl.tensor:
-    """x y'."""
-    total = tl.zeros([x.rows.offsets.shape[0], y.rows.offsets.shape[0]], tl.float32)
-    for start in range(0, x.columns.width, x.columns.places.shape[0]):
-        total = dot(_block(x, start), _block(y, start).to(OPERAND).T, total)
-    return total
-
-
-@triton.jit
-def _inner(x: Wide, y: Wide) -> tl.tensor:
-    """sum_v(x y)."""
-    total = tl.zeros(x.rows.offsets.shape, tl.float32)
-    for start in range(0, x.columns.width, x.columns.places.shape[0]):
-        total += tl.sum(_block(x, start).to(tl.float32) * _block(y, start), 1)
-    return total
+from .tiles import band, block_columns, chunk_rows, dot, load, matrix_rows, rows_where, store, sum_rows
+from .wide import Wide, contract, inner
 
 
 @triton.jit
@@ -61,9 +29,9 @@ def _terms(y: Wide, state: Wide, p1: Wide, p2: Wide, word: tl.tensor, ROLE: tl.c
         low1, low2, high, has_state = i, i + 1, last, writes_state(word, word.shape[0])
     else:
         low1, low2, high, has_state = first, first, i if ROLE == "r" else i - 1, reads_state(word)
-    m1 = band(_contract(y, p1, OPERAND), low1, high).to(OPERAND)
-    m2 = band(_contract(y, p2, OPERAND), low2, high).to(OPERAND)
-    return rows_where(has_state, _contract(y, state, OPERAND)), m1, m2
+    m1 = band(contract(y, p1, OPERAND), low1, high).to(OPERAND)
+    m2 = band(contract(y, p2, OPERAND), low2, high).to(OPERAND)
+    return rows_where(has_state, contract(y, state, OPERAND)), m1, m2
 
 
 @triton.jit
@@ -94,7 +62,7 @@ def rwkv7_gradients(
     S, dS = Wide(states_ptr, state_rows, values), Wide(dstates_ptr, state_rows, values)
     v, U = Wide(v_ptr, tokens, values), Wide(u_ptr, tokens, values)
     dO, dX = Wide(dout_ptr, tokens, values), Wide(dx_ptr, tokens, values)
-    log_w, through = load(log_w_ptr, tokens, keys), _inner(S, dS)
+    log_w, through = load(log_w_ptr, tokens, keys), inner(S, dS)
     decay = chunk_decay(log_w)
     through *= decay * carries_state(word)  # what every token's decay gains from the state that passes through
 

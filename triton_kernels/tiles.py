@@ -42,6 +42,19 @@ def store(ptr: tl.tensor, rows: Rows, columns: Columns, x: tl.tensor) -> None:
 
 
 @triton.jit
+def load_vector(ptr: tl.tensor, row: tl.tensor, columns: Columns, wanted: tl.tensor = True) -> tl.tensor:
+    """One row in float32, or zeros if it is not wanted."""
+    pointers = ptr + tl.cast(row, tl.int64) * columns.width + columns.places
+    return tl.load(pointers, columns.places < tl.where(wanted, columns.width, 0), 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_vector(ptr: tl.tensor, row: tl.tensor, columns: Columns, x: tl.tensor) -> None:
+    pointers = ptr + tl.cast(row, tl.int64) * columns.width + columns.places
+    tl.store(pointers, x.to(ptr.dtype.element_ty), columns.places < columns.width)
+
+
+@triton.jit
 def block_columns(block: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr) -> Columns:
     return Columns(block * BLOCK + tl.arange(0, BLOCK), WIDTH)
 
@@ -67,6 +80,14 @@ def chunk_rows(
         word = tl.load(packing_ptr + (row * tl.cdiv(T, CHUNK) + chunk) * CHUNK + i)
     exists = i < T - chunk * CHUNK
     return Rows((row * T + chunk * CHUNK) * H + head % H, i * H, exists & (word & DELETED == 0), exists), word
+
+
+@triton.jit
+def save_state(
+    ptr: tl.tensor, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor
+) -> None:
+    if wanted:
+        store(ptr, matrix_rows(span, keys.places, keys.width), values, state)
 
 
 @triton.jit

@@ -23,9 +23,9 @@ def array(op: str, name: str, x: ArrayLike, kind: str) -> jax.Array:
     return x
 
 
-def sequences(op: str, v: ArrayLike, **like_k: ArrayLike) -> dict[str, jax.Array]:
+def sequences(op: str, **given: ArrayLike) -> dict[str, jax.Array]:
     """Check `v` [..., T, H, V] and the arrays [..., T, H, K], one of which is `k`."""
-    arrays = {name: array(op, name, x, "float") for name, x in {**like_k, "v": v}.items()}
+    arrays = {name: array(op, name, x, "float") for name, x in given.items()}
     shape = arrays["k"].shape
     if len(shape) < 3:
         raise ValueError(f"{op}: k must have shape [..., T, H, K], got {shape}. Split its channels into heads.")
@@ -51,6 +51,15 @@ def broadcast(op: str, name: str, x: jax.Array, lead: tuple[int, ...], **axes: i
             f"{op}: {name} must have shape [..., {', '.join(axes)}] = {lead + tail}, got {x.shape}. {hint}"
         )
     return jnp.broadcast_to(x, lead + tail)
+
+
+def parameter(op: str, name: str, x: ArrayLike, **axes: int) -> jax.Array:
+    """A floating array with exactly the named axes."""
+    x = array(op, name, x, "float")
+    if x.shape != tuple(axes.values()):
+        expected = f"[{', '.join(axes)}] = {tuple(axes.values())}"
+        raise ValueError(f"{op}: {name} must have shape {expected}, got {x.shape}. Use vmap for one in each row.")
+    return x
 
 
 def scalar(op: str, name: str, x: ArrayLike) -> None:

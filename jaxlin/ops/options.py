@@ -1,20 +1,22 @@
 """The options that all ops share, settled at the entrance."""
 
+import functools
+import importlib
 import typing
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxlin import device
+from jaxlin import device, reference
 from jaxlin.ops import checks
 from jaxlin.packing import Packing, pack, zero_if_reset_first
 
 Implementation = Literal["triton", "triton_portable", "interpret", "xla", "reference"]
 
-MAX_K, MAX_V = 256, 512
-MAX_T, MAX_CHANNELS = 2**30, 2**25  # the kernels count tokens, and elements within a chunk, in 32 bits
+MAX_T = 2**30  # the kernels count tokens in 32 bits
 
 
 def given(
@@ -36,30 +38,51 @@ def given(
     return {name: checks.array(op, name, x, kind) for name, (x, kind) in arrays.items() if x is not None}
 
 
-def settle(op: str, inputs: dict[str, jax.Array], options: dict[str, jax.Array]) -> tuple[jax.Array, Packing | None]:
-    """The initial state [..., H, K, V], in float32 unless an input is float64, and the packing."""
-    lead, (T, H, K), V = inputs["k"].shape[:-3], inputs["k"].shape[-3:], inputs["v"].shape[-1]
-    dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in inputs.values()) else jnp.float32
-    per_token = {
-        name: checks.broadcast(op, name, x, lead, T=T) for name, x in options.items() if name != "initial_state"
-    }
-    packing = pack(**per_token)
+def settle(
+    op: str, options: dict[str, jax.Array], tokens: tuple[int, ...], dtype: DTypeLike, **axes: int
+) -> tuple[jax.Array, Packing | None]:
+    """The initial state [..., *axes] and the packing, for tokens of the shape [..., T]."""
+    lead, T = tokens[:-1], tokens[-1]
+    packing = pack(**{n: checks.broadcast(op, n, x, lead, T=T) for n, x in options.items() if n != "initial_state"})
     if "initial_state" not in options:
-        return jnp.zeros((*lead, H, K, V), dtype), packing
-    state = checks.broadcast(op, "initial_state", options["initial_state"].astype(dtype), lead, H=H, K=K, V=V)
+        return jnp.zeros((*lead, *axes.values()), dtype), packing
+    state = checks.broadcast(op, "initial_state", options["initial_state"].astype(dtype), lead, **axes)
     return zero_if_reset_first(state, packing), packing
 
 
-def implementation(op: str, name: Implementation | None, inputs: dict[str, jax.Array]) -> Implementation:
-    """The implementation to run. One that was named either can run these inputs here or raises."""
+def state_dtype(inputs: Iterable[jax.Array]) -> DTypeLike:
+    return jnp.float64 if any(x.dtype == jnp.float64 for x in inputs) else jnp.float32
+
+
+def backend(op: str, implementation: Implementation, compute_capability: int) -> Callable[..., Any]:
+    """The function of (inputs, state, packing) that runs this op."""
+    if implementation == "reference":
+        return getattr(reference, op)
+    if implementation == "xla":
+        return getattr(importlib.import_module(f"jaxlin.xla.{op}"), op)
+    # Imported only now, since Triton is slow to import and exists only on Linux.
+    kernels = getattr(importlib.import_module(f"jaxlin.triton.{op}"), op)
+    target = device.NO_GPU if implementation == "interpret" else compute_capability
+    return functools.partial(kernels, implementation=implementation, compute_capability=target)
+
+
+def implementation(
+    op: str, name: Implementation | None, inputs: dict[str, jax.Array], too_large: str | None
+) -> Implementation:
+    """The implementation to run. One that was named either can run these inputs here or raises.
+
+    `too_large` says which limit of the kernels the inputs pass, if any.
+    """
+    float64 = [each for each, x in inputs.items() if x.dtype == jnp.float64]
+    problem = f"bfloat16, float16 or float32, got {float64[0]} in float64" if float64 else too_large
     names = typing.get_args(Implementation)
     if name is not None and name not in names:
         raise ValueError(f"{op}: implementation must be None or one of {names}, got {name!r}.")
     if name is None:
-        return "xla" if _beyond_kernels(inputs) else device.default_implementation()
+        return "xla" if problem else device.default_implementation()
     if name in ("xla", "reference"):
         return name
-    if problem := _beyond_kernels(inputs):
+    if problem:
         raise ValueError(f'{op}: implementation="{name}" needs {problem}. Use implementation="xla".')
     if name != "interpret" and device.default_implementation() != "triton":
         raise ValueError(
@@ -67,17 +90,3 @@ def implementation(op: str, name: Implementation | None, inputs: dict[str, jax.A
             f'{device.default_device().device_kind}. Use implementation="xla", or "interpret" to debug the kernels.'
         )
     return name
-
-
-def _beyond_kernels(inputs: dict[str, jax.Array]) -> str | None:
-    """What the Triton kernels need and these inputs lack."""
-    for name, x in inputs.items():
-        letter, most = ("V", MAX_V) if name == "v" else ("K", MAX_K)
-        if x.shape[-1] > most:
-            return f"{letter} <= {most}, got {name} with {letter} = {x.shape[-1]}"
-        if x.dtype == jnp.float64:
-            return f"bfloat16, float16 or float32, got {name} in float64"
-    T, H, K = inputs["k"].shape[-3:]
-    if (channels := H * max(K, inputs["v"].shape[-1])) >= MAX_CHANNELS:
-        return f"H * max(K, V) < {MAX_CHANNELS}, got {channels}"
-    return f"T < {MAX_T}, got {T}" if T >= MAX_T else None

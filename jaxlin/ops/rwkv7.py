@@ -1,16 +1,9 @@
 """The RWKV7 op."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlin import device, reference
-from jaxlin.ops import checks, options
-from jaxlin.packing import zero_masked
-from jaxlin.sharding import vary_like
-from jaxlin.xla import rwkv7 as xla
+from jaxlin.ops import checks, options, recurrence
 
 
 def rwkv7(
@@ -58,37 +51,6 @@ def rwkv7(
     Returns:
         The output [..., T, H, V] in v's dtype, and the final state [..., H, K, V] in float32.
     """
-    arrays = checks.sequences("rwkv7", k=k, r=r, log_w=log_w, a=a, b=b, v=v)
-    checks.scalar("rwkv7", "scale", scale)
+    sequences = {"r": r, "log_w": log_w, "k": k, "v": v, "a": a, "b": b}
     common = options.given("rwkv7", initial_state, resets, segment_ids, mask)
-    implementation = options.implementation("rwkv7", implementation, arrays)
-    factor = None if isinstance(scale, int | float) and scale == 1 else scale
-    return _run(arrays, factor, common, implementation, device.compute_capability())
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _run(
-    arrays: dict[str, jax.Array],
-    scale: jax.Array | None,
-    common: dict[str, jax.Array],
-    implementation: options.Implementation,
-    compute_capability: int,
-) -> tuple[jax.Array, jax.Array]:
-    state, packing = options.settle("rwkv7", arrays, common)
-    r, _, _, v, _, _ = inputs = tuple(arrays[name] for name in ("r", "log_w", "k", "v", "a", "b"))
-    if r.size == 0 or v.size == 0:
-        return jnp.zeros_like(v), state
-    if scale is not None:
-        # Scaling r, not the output, keeps a float16 output from overflowing before it is scaled down.
-        scaled = zero_masked(r, packing).astype(state.dtype) * scale.astype(state.dtype)
-        inputs = (scaled if implementation in ("xla", "reference") else scaled.astype(r.dtype), *inputs[1:])
-    operands = (inputs, state, packing)
-    operands = vary_like(operands, operands)
-    if implementation in ("xla", "reference"):
-        out, state = (xla.rwkv7 if implementation == "xla" else reference.rwkv7)(*operands)
-        out = zero_masked(out, packing)  # already 0, but its cotangent may be NaN
-    else:
-        from jaxlin.triton import rwkv7 as kernels  # Triton is slow to import, and exists only on Linux
-
-        out, state = kernels.rwkv7(*operands, implementation, compute_capability)
-    return out.astype(v.dtype), state
+    return recurrence.run("rwkv7", checks.sequences("rwkv7", **sequences), (), scale, common, implementation)

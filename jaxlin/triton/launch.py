@@ -11,12 +11,11 @@ from jax.interpreters import partial_eval
 from jax_triton.triton_lib import triton_kernel_call_p
 from triton.experimental.gluon.language import _semantic
 
+from jaxlin.device import NO_GPU
 from jaxlin.kernels.hopper.tiles import SIZE, shared_layout
 from jaxlin.triton.interpreter import interpret
 
 type Buffers = dict[str, Any]
-
-INTERPRETER = 0  # the compute capability that stands for no GPU
 
 # jax-triton 0.4.1 registers a rule that JAX 0.12 calls with one argument more. This one means the same.
 if list(inspect.signature(partial_eval.dce_rules[triton_kernel_call_p]).parameters) == ["used_outs", "eqn"]:
@@ -41,6 +40,7 @@ def launch(
     reads: Buffers,
     writes: Buffers,
     warps: int = 4,
+    stages: int = 1,
     **scalars: Any,
 ) -> Buffers:
     """Run `kernel` on a one-axis grid, binding its arguments by name, and return what it wrote.
@@ -48,7 +48,7 @@ def launch(
     `reads` holds arrays. `writes` holds arrays to update and `ShapeDtypeStruct`s to fill. Each entry may also be a
     tuple of them, or None. Names with `_ptr` become pointers; the others become Hopper descriptors.
     """
-    if compute_capability == INTERPRETER:
+    if compute_capability == NO_GPU:
         return interpret(kernel, programs, reads, writes, scalars)
     refs = jax.tree.map(_ref, writes)
     buffers = {name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()}
@@ -58,13 +58,18 @@ def launch(
         out_type=(),
         grid=programs,
         num_warps=warps,
-        num_stages=1,
+        num_stages=stages,
         compute_capability=compute_capability,
         backend_options={"ptx_version": _ptx_version(compute_capability), "enable_fp_fusion": True},
         **buffers,
         **scalars,
     )
     return jax.tree.map(lambda ref: _unfused(jax.freeze(ref)), refs)
+
+
+def like(*arrays: jax.Array) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Buffers for a kernel to fill."""
+    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
 
 
 def _ref(x: jax.Array | jax.ShapeDtypeStruct) -> jax.Ref:

@@ -21,16 +21,16 @@ class Passes(Protocol):
 
     def forward(
         self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
-    ) -> tuple[jax.Array, jax.Array, Arrays]:
+    ) -> tuple[Any, jax.Array, Arrays]:
         """The output, the final state and, if `save`, what `backward` needs."""
 
     def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: jax.Array
+        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: Any, dstate: jax.Array
     ) -> tuple[Arrays, jax.Array]:
         """The gradients of the inputs and of the initial state."""
 
 
-def apply(passes: Passes, inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
+def apply(passes: Passes, inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[Any, jax.Array]:
     """Run `passes` on operands with the same leading axes and `shard_map` types. The first is [..., T, H, K]."""
 
     @jax.custom_vjp

@@ -1,7 +1,6 @@
-"""RWKV7 in chunks, built up from single tokens by joining neighbouring blocks.
+"""RWKV7 in chunks.
 
-Within a block, R and A hold r and a decayed from its start, and K and B hold k and b decayed to its end. Joining
-two blocks multiplies these by the other block's decay, so no factor ever exceeds 1. For a whole chunk:
+With R and A decayed from the chunk's start, and K and B decayed to its end:
 
     U = Inv (A S + stril(A K') V)      O = R S + tril(R K') V + tril(R B') U      S+ = exp(g) S + K' V + B' U
 """
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxlin.packing import Packing, zero_masked
 from jaxlin.xla.chunks import matmul, scan_chunks
+from jaxlin.xla.scores import decayed_scores, lower_blocks
 
 
 def rwkv7(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
@@ -24,26 +24,17 @@ def rwkv7(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | No
 
 def _chunk(S: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     r, log_w, k, v, a, b = chunk
-    # Axes: queries and keys are [2, ..., blocks, size, K]; scores are [2, 2, ..., blocks, size, size].
-    queries, keys = jnp.stack([r * jnp.exp(log_w), a])[..., None, :], jnp.stack([k, b])[..., None, :]
-    own = (r[..., None, :] * keys).sum(-1, keepdims=True)
-    scores, inverse, total = jnp.stack([own, jnp.zeros_like(own)]), jnp.ones_like(own[0]), log_w[..., None, :]
-    while total.shape[-3] > 1:
-        (q1, q2), (k1, k2), (g1, g2), (inverse1, inverse2) = map(_neighbours, (queries, keys, total, inverse))
-        across = matmul(q2[:, None], k1.mT[None])
-        scores = _lower_blocks(*_neighbours(scores), across)
-        inverse = _lower_blocks(inverse1, inverse2, matmul(matmul(inverse2, across[1, 1]), inverse1))
-        queries, keys = jnp.concatenate([q1, q2 * jnp.exp(g1)], -2), jnp.concatenate([k1 * jnp.exp(g2), k2], -2)
-        total = g1 + g2
-    (R, A), (K, B), ((rk, rb), (ak, _)), Inv, g = (x[..., 0, :, :] for x in (queries, keys, scores, inverse, total))
-    U = matmul(Inv, matmul(A, S) + matmul(ak, v))
-    return jnp.exp(g).mT * S + matmul(K.mT, v) + matmul(B.mT, U), matmul(R, S) + matmul(rk, v) + matmul(rb, U)
+    queries, keys = jnp.stack([r * jnp.exp(log_w), a]), jnp.stack([k, b])
+    (R, A), (K, B), ((rk, rb), (ak, ab)), g = decayed_scores(queries, keys, log_w)
+    U = matmul(_invert(ab), matmul(A, S) + matmul(ak, v))
+    own = (r * k).sum(-1, keepdims=True) * v + (r * b).sum(-1, keepdims=True) * U
+    return jnp.exp(g).mT * S + matmul(K.mT, v) + matmul(B.mT, U), matmul(R, S) + matmul(rk, v) + matmul(rb, U) + own
 
 
-def _neighbours(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    even, odd = jnp.unstack(x.reshape(*x.shape[:-3], x.shape[-3] // 2, 2, *x.shape[-2:]), axis=-3)
-    return even, odd
-
-
-def _lower_blocks(first: jax.Array, second: jax.Array, across: jax.Array) -> jax.Array:
-    return jnp.block([[first, jnp.zeros_like(first)], [across, second]])
+def _invert(lower: jax.Array) -> jax.Array:
+    """(I - lower)^-1 for a strictly lower matrix, by doubling the inverted diagonal blocks."""
+    if lower.shape[-1] == 1:
+        return jnp.ones_like(lower)
+    half = lower.shape[-1] // 2
+    first, second = _invert(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]))
+    return lower_blocks(first, second, matmul(matmul(second, lower[..., half:, :half]), first))

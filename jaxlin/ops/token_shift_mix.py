@@ -1,0 +1,72 @@
+"""The token-shift op."""
+
+import functools
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxlin import device
+from jaxlin.ops import checks, options
+from jaxlin.sharding import vary_like
+
+OP = "token_shift_mix"
+
+
+def token_shift_mix(
+    x: ArrayLike,
+    mix: ArrayLike,
+    *,
+    delta: ArrayLike | None = None,
+    initial_state: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    implementation: options.Implementation | None = None,
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    """RWKV's token shift: M mixtures of each token with the one before it.
+
+    Args:
+        x: tokens, [..., T, C].
+        mix: the weights, [M, C].
+        delta: [..., T, C]. By default the previous token minus x.
+        initial_state: the token before the first, [..., C], broadcast over the leading axes. Zeros by default.
+        resets, segment_ids, mask, implementation: as in `rwkv7`. The token before a reset counts as zeros.
+
+    Returns:
+        The M arrays `x + delta * mix[m]` in x's dtype, and the last unmasked token [..., C] in float32.
+    """
+    x, mix = checks.array(OP, "x", x, "float"), checks.array(OP, "mix", mix, "float")
+    if x.ndim < 2:
+        raise ValueError(f"{OP}: x must have shape [..., T, C], got {x.shape}. Use x[None] for one token.")
+    if mix.shape[1:] != x.shape[-1:] or len(mix) == 0:
+        raise ValueError(
+            f"{OP}: mix must have shape [M, C] = (M >= 1, {x.shape[-1]}), got {mix.shape}. Stack the rows."
+        )
+    arrays = {"x": x}
+    if delta is not None:
+        arrays["delta"] = delta = checks.array(OP, "delta", delta, "float")
+        if delta.shape != x.shape:
+            raise ValueError(f"{OP}: delta must have x's shape {x.shape}, got {delta.shape}. It does not broadcast.")
+    too_large = f"T < {options.MAX_T}, got {x.shape[-2]}" if x.shape[-2] >= options.MAX_T else None
+    implementation = options.implementation(OP, implementation, arrays, too_large)
+    common = options.given(OP, initial_state, resets, segment_ids, mask)
+    return _run(tuple(arrays.values()), mix, common, implementation, device.compute_capability())
+
+
+@functools.partial(jax.jit, static_argnames=("implementation", "compute_capability"))
+def _run(
+    sequences: tuple[jax.Array, ...],
+    mix: jax.Array,
+    common: dict[str, jax.Array],
+    implementation: options.Implementation,
+    compute_capability: int,
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    x = sequences[0]
+    state, packing = options.settle(OP, common, x.shape[:-1], options.state_dtype(sequences), C=x.shape[-1])
+    if x.size == 0:
+        return (x,) * len(mix), state
+    # The back ends see the channels as one head: (x, mix) or (x, mix, delta), with sequences of [..., T, 1, C].
+    first, *delta = (y[..., None, :] for y in sequences)
+    operands = ((first, jax.lax.broadcast(mix.astype(state.dtype), x.shape[:-2]), *delta), state, packing)
+    mixed, state = options.backend(OP, implementation, compute_capability)(*vary_like(operands, operands))
+    return tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state

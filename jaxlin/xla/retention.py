@@ -1,0 +1,31 @@
+"""Retention in chunks.
+
+With D the decay from each token of a chunk to each later one, G its running logarithm and g the last of G:
+
+    O = scale (exp(G) Q S + (D Q K') V)        S+ = exp(g) S + (last row of D * K)' V
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxlin.packing import Packing, zero_masked
+from jaxlin.xla.chunks import matmul, scan_chunks
+
+
+def retention(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
+    q, k, v, log_gamma, scale = inputs
+    log_w = jnp.broadcast_to(log_gamma[..., None, :, None], (*q.shape[:-1], 1))
+    if packing is not None:
+        log_w = jnp.where(packing.resets[..., None, None], -jnp.inf, log_w)
+    out, state = scan_chunks(_chunk, state, [zero_masked(x, packing) for x in (q, k, v, log_w)])
+    return scale[..., None, :, None] * out, state
+
+
+def _chunk(S: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    q, k, v, log_w = chunk
+    i = jnp.arange(q.shape[-2])[:, None]
+    # Each column sums on its own: a difference of running sums would be NaN after a reset's -inf.
+    D = jnp.where(i >= i.T, jnp.exp(jnp.cumsum(jnp.where(i > i.T, log_w, 0), -2)), 0)
+    entering = jnp.exp(jnp.cumsum(log_w, -2))
+    out = entering * matmul(q, S) + matmul(D * matmul(q, k.mT), v)
+    return entering[..., -1:, :] * S + matmul(D[..., -1:, :] * k.mT, v), out

@@ -1,0 +1,33 @@
+"""Retention's decays, and its explicit T x T form."""
+
+import numpy as np
+import pytest
+from harness import assert_close, assert_identical, check, sample
+
+import jaxlin
+
+
+def test_the_defaults_give_retnets_parallel_form_and_stay_causal(implementation):
+    """From head 3 on, gamma is 1 in bfloat16."""
+    q, k, v, _, _ = sample("retention", T=100, K=16, V=16, lead=(), H=32).values()
+    gamma, distance = 1 - 2.0 ** (-5 - np.arange(32)), np.subtract.outer(np.arange(100), np.arange(100))
+    scores = np.einsum("ihk,jhk->hij", np.float64(q), np.float64(k)) / 4 * np.tril(gamma[:, None, None] ** distance)
+    out, _ = jaxlin.retention(q, k, v, implementation=implementation)
+    assert_close({"out": out}, {"out": np.einsum("hij,jhv->ihv", scores, np.float64(v))})
+
+    k[-1], v[-1] = k[0], v[0]
+    assert_identical(jaxlin.retention(q, k, v, implementation=implementation)[0][:-1], out[:-1])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("log_gamma", [0, -0.6065, -2, -1e4, -np.inf, [-0.01, -1, -5]], ids=str)
+def test_any_decay(implementation, log_gamma, dtype):
+    check(implementation, sample("retention", dtype=dtype, log_gamma=log_gamma))
+
+
+def test_the_decay_gradient_does_not_drift_with_length(implementation):
+    check(implementation, sample("retention", T=4096, K=16, V=16, lead=(), log_gamma=[-0.3, -0.01, -1e-4]))
+
+
+def test_retnets_real_heads(implementation):
+    check(implementation, sample("retention", T=70, K=256, V=428, lead=(), H=1))

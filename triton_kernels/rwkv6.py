@@ -1,0 +1,155 @@
+"""Portable RWKV6 kernels.
+
+    S_t = diag(exp(log_w_t)) S_{t-1} + k_t v_t'        out_t = r_t' (S_{t-1} + diag(u) k_t v_t')
+
+Trained decays are unbounded, so every chunk takes the harsh form of decay.py. With R the queries decayed from the
+chunk's start, K the keys decayed to its end, g its whole log decay, and P its scores with r' diag(u) k on the diagonal:
+
+    O  = R S + P V              dV = K dS+ + P' dO
+    S+ = exp(g) S + K' V        dS = exp(g) dS+ + R' dO
+
+At each level a token is either a query or a key. So one matrix X holds both, and X X' holds that level's scores.
+"""
+
+import triton
+import triton.language as tl
+
+from .decay import beside, is_query, levels, sibling
+from .factors import chunk_decay, level_factors
+from .packing import carries_state, document, reads_state, writes_state
+from .tiles import (
+    Columns,
+    Rows,
+    band,
+    block_columns,
+    chunk_rows,
+    dot,
+    in_band,
+    load,
+    load_vector,
+    matrix_rows,
+    rows_where,
+    save_state,
+    store,
+    store_vector,
+    sum_rows,
+)
+from .wide import Wide, contract, inner
+
+
+@triton.jit
+def _load_keys(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, head: tl.tensor) -> tl.tuple:
+    r_ptr, log_w_ptr, k_ptr, _, u_ptr = input_ptrs
+    r, log_w, k = load(r_ptr, tokens, keys), load(log_w_ptr, tokens, keys), load(k_ptr, tokens, keys)
+    return r, log_w, k, load_vector(u_ptr, head, keys)[None, :]
+
+
+@triton.jit
+def _state_factors(log_w: tl.tensor, word: tl.tensor, OPERAND: tl.constexpr) -> tl.tuple:
+    """The decay from the incoming state to each query, from each key to the outgoing state, and between the states."""
+    CHUNK: tl.constexpr = word.shape[0]
+    entering = rows_where(reads_state(word), level_factors(log_w, CHUNK, True, OPERAND)[1])
+    leaving = rows_where(writes_state(word, CHUNK), level_factors(log_w, CHUNK, False, OPERAND)[1])
+    return entering, leaving, chunk_decay(log_w) * carries_state(word)
+
+
+@triton.jit
+def _level(r: tl.tensor, log_w: tl.tensor, k: tl.tensor, half: tl.tensor, OPERAND: tl.constexpr) -> tl.tuple:
+    """X, and the factor in it."""
+    query = is_query(tl.arange(0, r.shape[0]), half)
+    factor = level_factors(log_w, half, query, OPERAND)[1]
+    return (tl.where(query[:, None], r, k) * factor).to(OPERAND), factor
+
+
+@triton.jit
+def rwkv6_scan(
+    input_ptrs: tl.tuple,  # r, log_w, k, v and u; in reverse, dout in the place of v
+    packing_ptr: tl.tensor | None,
+    state_ptr: tl.tensor,  # the state, or in reverse its gradient: the first on entry, the last on exit
+    out_ptr: tl.tensor,  # the output, or in reverse dv
+    states_ptr: tl.tensor | None,  # the state as each span is entered
+    T: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # at least K
+    BLOCK_V: tl.constexpr,
+    OPERAND: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> None:
+    """Walk one head and one block of V through time. In reverse, queries and keys change places."""
+    blocks, chunks, i = tl.cdiv(V, BLOCK_V), tl.cdiv(T, CHUNK), tl.arange(0, CHUNK)
+    head, keys = tl.program_id(0) // blocks, block_columns(0, BLOCK_K, K)
+    values = block_columns(tl.program_id(0) % blocks, BLOCK_V, V)
+    S = load(state_ptr, matrix_rows(head, keys.places, K), values)
+    for step in tl.range(chunks, disable_licm=True):
+        chunk = chunks - 1 - step if REVERSE else step
+        tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
+        r, log_w, k, u = _load_keys(input_ptrs, tokens, keys, head)
+        v, rounded = load(input_ptrs[3], tokens, values).to(OPERAND), S.to(OPERAND)
+        if states_ptr is not None:
+            span, border = head * tl.cdiv(T, SPAN) + chunk * CHUNK // SPAN, (chunk + REVERSE) * CHUNK
+            save_state(states_ptr, rounded, span, keys, values, (step == 0) | (border % SPAN == 0))
+
+        P = tl.where(in_band(i, i), tl.sum(u * r * k, 1)[:, None], 0.0)
+        for level in tl.range(levels(CHUNK), disable_licm=True):
+            X = _level(r, log_w, k, 1 << level, OPERAND)[0]
+            P = tl.where(in_band(*sibling(i, 1 << level)), dot(X, X.T), P)
+        entering, leaving, decay = _state_factors(log_w, word, OPERAND)
+        first, last = document(word)
+        if REVERSE:
+            P, reader, writer = band(P, i, last), k * leaving, r * entering
+        else:
+            P, reader, writer = band(P, first, i), r * entering, k * leaving
+        store(out_ptr, tokens, values, dot(P, v, dot(reader, rounded)))
+        S = dot(writer.to(OPERAND).T, v, decay[:, None] * S)
+    store(state_ptr, matrix_rows(head, keys.places, K), values, S)
+
+
+@triton.jit
+def rwkv6_gradients(
+    input_ptrs: tl.tuple,  # r, log_w, k, v, u
+    packing_ptr: tl.tensor | None,
+    dout_ptr: tl.tensor,
+    saved_ptrs: tl.tuple,  # each chunk's S and dS+
+    gradient_ptrs: tl.tuple,  # dr, dlog_w, dk, and each chunk's share of du
+    T: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> None:
+    """The gradients along K, for one chunk and one block of K."""
+    dr_ptr, dlog_w_ptr, dk_ptr, du_ptr = gradient_ptrs
+    blocks, chunks, i = tl.cdiv(K, BLOCK_K), tl.cdiv(T, CHUNK), tl.arange(0, CHUNK)
+    place, keys = tl.program_id(0) // blocks, block_columns(tl.program_id(0) % blocks, BLOCK_K, K)
+    tokens, word = chunk_rows(packing_ptr, place // chunks, place % chunks, T, H, CHUNK)
+    r, log_w, k, u = _load_keys(input_ptrs, tokens, keys, place // chunks)
+    state_rows, values = matrix_rows(place, keys.places, K), block_columns(0, BLOCK_V, V)
+    S, dS = Wide(saved_ptrs[0], state_rows, values), Wide(saved_ptrs[1], state_rows, values)
+    v, dO = Wide(input_ptrs[3], tokens, values), Wide(dout_ptr, tokens, values)
+
+    entering, leaving, decay = _state_factors(log_w, word, OPERAND)
+    dr, dk = contract(dO, S, OPERAND) * entering, contract(v, dS, OPERAND) * leaving
+    dlog_w = sum_rows(i + 1, None, r * dr, OPERAND) + sum_rows(None, i - 1, k * dk, OPERAND)
+    dlog_w += (decay * inner(S, dS))[None, :]
+
+    first, last = document(word)
+    dP = (band(contract(dO, v, OPERAND), first, i - 1) + band(contract(v, dO, OPERAND), i + 1, last)).to(OPERAND)
+    for level in tl.range(levels(CHUNK), disable_licm=True):
+        half = 1 << level
+        X, factor = _level(r, log_w, k, half, OPERAND)
+        dX, query = dot(band(dP, *sibling(i, half)), X), is_query(i, half)
+        dr, dk = dr + rows_where(query, dX * factor), dk + rows_where(~query, dX * factor)
+        dlog_w += sum_rows(*beside(i, half, ~query), X * dX, OPERAND)
+
+    dbonus = inner(dO, v)[:, None]
+    store(dr_ptr, tokens, keys, dr + dbonus * u * k)
+    store(dk_ptr, tokens, keys, dk + dbonus * u * r)
+    store(dlog_w_ptr, tokens, keys, rows_where(tokens.loaded, dlog_w))
+    store_vector(du_ptr, place, keys, tl.sum(dbonus * r * k, 0))
