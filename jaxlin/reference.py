@@ -74,4 +74,4 @@ def _scan(
 
     vectors = [jnp.moveaxis(zero_masked(x, packing).astype(state.dtype), -3, 0) for x in sequences]
     state, out = jax.lax.scan(packed_step, state, (vectors, jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), packing)))
-    return jax.tree.map(lambda x: zero_masked(jnp.moveaxis(x, 0, -3), packing), out), state
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -3), out), state

@@ -12,9 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxlin import device, reference
 from jaxlin.ops import checks
-from jaxlin.packing import Packing, pack, zero_if_reset_first
+from jaxlin.packing import Packing, pack, zero_if_reset_first, zero_masked
 
 Implementation = Literal["triton", "triton_portable", "interpret", "xla", "reference"]
+IN_JAX = ("xla", "reference")
 
 MAX_T = 2**30  # the kernels count tokens in 32 bits
 
@@ -56,14 +57,21 @@ def state_dtype(inputs: Iterable[jax.Array]) -> DTypeLike:
 
 def backend(op: str, implementation: Implementation, compute_capability: int) -> Callable[..., Any]:
     """The function of (inputs, state, packing) that runs this op."""
-    if implementation == "reference":
-        return getattr(reference, op)
-    if implementation == "xla":
-        return getattr(importlib.import_module(f"jaxlin.xla.{op}"), op)
+    if implementation in IN_JAX:
+        module = reference if implementation == "reference" else importlib.import_module(f"jaxlin.xla.{op}")
+        return functools.partial(_with_masked_outputs, getattr(module, op))
     # Imported only now, since Triton is slow to import and exists only on Linux.
     kernels = getattr(importlib.import_module(f"jaxlin.triton.{op}"), op)
     target = device.NO_GPU if implementation == "interpret" else compute_capability
     return functools.partial(kernels, implementation=implementation, compute_capability=target)
+
+
+def _with_masked_outputs(
+    function: Callable[..., Any], inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None
+) -> tuple[Any, jax.Array]:
+    """Zero the masked tokens' outputs, and so their cotangents, which may be NaN. The kernels do both themselves."""
+    out, state = function(inputs, state, packing)
+    return jax.tree.map(lambda x: zero_masked(x, packing), out), state
 
 
 def implementation(
@@ -80,7 +88,7 @@ def implementation(
         raise ValueError(f"{op}: implementation must be None or one of {names}, got {name!r}.")
     if name is None:
         return "xla" if problem else device.default_implementation()
-    if name in ("xla", "reference"):
+    if name in IN_JAX:
         return name
     if problem:
         raise ValueError(f'{op}: implementation="{name}" needs {problem}. Use implementation="xla".')

@@ -55,17 +55,15 @@ def _run(
     compute_capability: int,
 ) -> tuple[jax.Array, jax.Array]:
     (query, *others), v = (sequences[name] for name in order), sequences["v"]
-    (H, K), V, in_jax = query.shape[-2:], v.shape[-1], implementation in ("xla", "reference")
+    (H, K), V = query.shape[-2:], v.shape[-1]
     state, packing = options.settle(op, common, v.shape[:-2], options.state_dtype(sequences.values()), H=H, K=K, V=V)
     if query.size == 0 or v.size == 0:
         return jnp.zeros_like(v), state
     if scale is not None:
         # Scaling the query, not the output, keeps a float16 output from overflowing before it is scaled down.
         scaled = zero_masked(query, packing).astype(state.dtype) * scale.astype(state.dtype)
-        query = scaled if in_jax else scaled.astype(query.dtype)
+        query = scaled if implementation in options.IN_JAX else scaled.astype(query.dtype)
     for_each_row = (jax.lax.broadcast(x.astype(state.dtype), v.shape[:-3]) for x in parameters)
     operands = ((query, *others, *for_each_row), state, packing)
     out, state = options.backend(op, implementation, compute_capability)(*vary_like(operands, operands))
-    if in_jax:
-        out = zero_masked(out, packing)  # already 0, but its cotangent may be NaN
     return out.astype(v.dtype), state

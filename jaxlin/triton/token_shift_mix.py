@@ -57,9 +57,8 @@ class Portable:
             "dstate_ptr": like(dstate)[0],
         }
         written = self._launch(token_shift_backward, BACKWARD_STRETCH, inputs, packing, reads, writes)
-        return (written["dx_ptr"], written["dmix_ptr"].sum(1), written["ddelta_ptr"])[: len(inputs)], written[
-            "dstate_ptr"
-        ]
+        gradients = written["dx_ptr"], written["dmix_ptr"].sum(1), written["ddelta_ptr"]
+        return gradients[: len(inputs)], written["dstate_ptr"]
 
     def _launch(
         self,

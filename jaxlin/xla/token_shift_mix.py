@@ -17,5 +17,4 @@ def token_shift_mix(
     if packing is not None:
         previous = jnp.where(packing.resets[..., None, None], 0, previous)
     delta = given[0] if given else previous - x
-    mixed = (x + delta * row[..., None, None, :] for row in jnp.unstack(inputs[1], axis=-2))
-    return tuple(zero_masked(y, packing) for y in mixed), last
+    return tuple(x + delta * row[..., None, None, :] for row in jnp.unstack(inputs[1], axis=-2)), last
