@@ -1,5 +1,6 @@
 """Lengths, widths, leading axes and dtypes."""
 
+import harness
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -51,9 +52,10 @@ def test_dtypes(sample, implementation, dtype, log_w_dtype):
     check(implementation, sample(dtype=dtype, log_w_dtype=log_w_dtype))
 
 
-def test_a_float32_input_among_16_bit_ones_keeps_its_precision(sample, implementation):
-    arrays = sample() | {"k": sample(dtype="float32")["k"]}
-    check(implementation, arrays, tolerances={"state": 2e-5, "dk": 2e-5})
+@pytest.mark.parametrize(("op", "name"), [("rwkv7", "a"), ("rwkv7", "k"), ("rwkv6", "k"), ("retention", "k")])
+def test_a_float32_input_among_16_bit_ones_keeps_its_precision(implementation, op, name):
+    arrays = harness.sample(op) | {name: harness.sample(op, dtype="float32")[name]}
+    check(implementation, arrays, tolerances={"state": 2e-5, f"d{name}": 2e-5})
 
 
 @pytest.mark.parametrize("lead", [(), (2, 1, 2)])
