@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,66 +10,92 @@ import jax.numpy as jnp
 import jaxlin
 
 BYTES_A_SECOND = 3.0e12  # a device-to-device copy on an H100 80GB HBM3, reads and writes counted
+MIXES = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    op: str
     B: int = 8
     T: int = 4096
     H: int = 32
-    K: int = 64
+    K: int = 64  # the token shift has H * K channels
+    V: int | None = None  # K by default
     dtype: str = "bfloat16"
     log_w_dtype: str | None = None
     backward: bool = True
     packed: bool = False  # a reset every 256 tokens on average
-    harsh: bool = False  # unbounded decays, as in RWKV6
+    harsh: bool = False  # RWKV6's unbounded decays in RWKV7
+    learned: bool = False  # retention with a gradient for log_gamma
+    delta: bool = False  # the token shift with `delta` given
     implementation: jaxlin.Implementation | None = None
 
 
-CASES = {
-    "train": Case(),
-    "forward": Case(backward=False),
-    "packed": Case(packed=True),
-    "float32-decay": Case(log_w_dtype="float32"),
-    "harsh": Case(harsh=True),
-    "portable": Case(implementation="triton_portable"),
-    "short": Case(B=4, T=512),
-    "ragged": Case(B=6, T=3001, H=40),
-    "long": Case(B=1, T=32768),
-    "wide": Case(H=16, K=128),
-    "float32": Case(dtype="float32"),
+_COMMON: dict[str, dict[str, Any]] = {
+    "train": {},
+    "forward": {"backward": False},
+    "packed": {"packed": True},
+    "short": {"B": 4, "T": 512},
+    "ragged": {"B": 6, "T": 3001, "H": 40},
+    "long": {"B": 1, "T": 32768},
+    "float32": {"dtype": "float32"},
 }
+_RWKV: dict[str, dict[str, Any]] = {
+    "float32-decay": {"log_w_dtype": "float32"},
+    "portable": {"implementation": "triton_portable"},
+}
+_OWN: dict[str, dict[str, dict[str, Any]]] = {
+    "rwkv7": _RWKV | {"harsh": {"harsh": True}, "wide": {"H": 16, "K": 128}},
+    "rwkv6": _RWKV | {"wide": {"B": 16, "H": 4, "K": 128}},
+    "retention": {"learned": {"learned": True}, "wide": {"H": 16, "K": 128}, "retnet": {"H": 8, "K": 256, "V": 512}}
+    | {f"T={T}": {"B": 32768 // T, "T": T} for T in (128, 256, 512, 1024, 2048, 8192, 16384)},
+    "token_shift_mix": {"delta": {"delta": True}},
+}
+CASES = {op: {name: Case(op, **fields) for name, fields in (_COMMON | own).items()} for op, own in _OWN.items()}
 
 
-@dataclasses.dataclass(frozen=True)
-class Inputs:
+class Inputs(NamedTuple):
     arrays: dict[str, jax.Array]
-    dout: jax.Array
+    dout: Any  # shaped as the op's first result
     segment_ids: jax.Array | None
 
 
-def make_inputs(case: Case) -> Inputs:
-    return Inputs(*_draw(case))
-
-
 @functools.partial(jax.jit, static_argnums=0)
-def _draw(case: Case) -> tuple[dict[str, jax.Array], jax.Array, jax.Array | None]:
-    *keys, resets_key = jax.random.split(jax.random.key(0), 8)
-    r, k, v, z, kk, rate, dout = (jax.random.normal(key, (case.B, case.T, case.H, case.K)) for key in keys)
-    kk /= jnp.linalg.norm(kk, axis=-1, keepdims=True)
-    if case.harsh:
-        log_w = -jnp.exp(z + jnp.linspace(-6, 1, case.K))
+def make_inputs(case: Case) -> Inputs:
+    keys = iter(jax.random.split(jax.random.key(0), 16))
+    B, T, H, K, V = case.B, case.T, case.H, case.K, case.V or case.K
+
+    def normal(*shape: int) -> jax.Array:
+        return jax.random.normal(next(keys), shape).astype(case.dtype)
+
+    ids = jnp.cumsum(jax.random.bernoulli(next(keys), 1 / 256, (B, T)), -1) if case.packed else None
+    if case.op == "token_shift_mix":
+        arrays = {name: normal(B, T, H * K) for name in ("x", "delta")[: 1 + case.delta]}
+        return Inputs(arrays | {"mix": normal(MIXES, H * K)}, tuple(normal(B, T, H * K) for _ in range(MIXES)), ids)
+
+    arrays = {"q" if case.op == "retention" else "r": normal(B, T, H, K), "k": normal(B, T, H, K)}
+    arrays["v"], (z, kk, rate) = normal(B, T, H, V), jax.random.normal(next(keys), (3, B, T, H, K))
+    if case.op == "rwkv6" or case.harsh:
+        log_w = -jnp.exp(z + jnp.linspace(-6, 1, K))
     else:
-        log_w = -0.6065 * jax.nn.sigmoid(z + jnp.linspace(-7, 2, case.K))
-    arrays = {"r": r, "k": k, "v": v, "a": -kk, "b": kk * jax.nn.sigmoid(rate)}
-    arrays = {name: x.astype(case.dtype) for name, x in arrays.items()}
-    arrays["log_w"] = log_w.astype(case.log_w_dtype or case.dtype)
-    ids = jnp.cumsum(jax.random.bernoulli(resets_key, 1 / 256, (case.B, case.T)), -1) if case.packed else None
-    return arrays, dout.astype(case.dtype), ids
+        log_w = -0.6065 * jax.nn.sigmoid(z + jnp.linspace(-7, 2, K))
+    if case.op != "retention":
+        arrays["log_w"] = log_w.astype(case.log_w_dtype or case.dtype)
+    if case.op == "rwkv7":
+        kk /= jnp.linalg.norm(kk, axis=-1, keepdims=True)
+        arrays |= {"a": -kk.astype(case.dtype), "b": (kk * jax.nn.sigmoid(rate)).astype(case.dtype)}
+    if case.op == "rwkv6":
+        arrays["u"] = normal(H, K)
+    if case.learned:
+        arrays["log_gamma"] = retnet_log_gamma(H)
+    return Inputs(arrays, normal(B, T, H, V), ids)
+
+
+def retnet_log_gamma(H: int) -> jax.Array:
+    return jnp.log1p(-(2.0 ** (-5.0 - jnp.arange(H))))
 
 
 def floor_milliseconds(case: Case, inputs: Inputs) -> float:
     """The time for each pass to move its inputs and outputs once."""
-    arrays = sum(x.nbytes for x in inputs.arrays.values())
-    moved = 3 * arrays + 2 * inputs.dout.nbytes if case.backward else arrays + inputs.dout.nbytes
-    return moved / BYTES_A_SECOND * 1e3
+    arrays, out = (sum(x.nbytes for x in jax.tree.leaves(each)) for each in inputs[:2])
+    return (3 * arrays + 2 * out if case.backward else arrays + out) / BYTES_A_SECOND * 1e3

@@ -26,11 +26,13 @@ from .tiles import (
     dot,
     in_band,
     load,
+    load_state,
     load_vector,
     matrix_rows,
     rows_where,
     save_state,
     store,
+    store_state,
     store_vector,
     sum_rows,
 )
@@ -65,7 +67,8 @@ def _level(r: tl.tensor, log_w: tl.tensor, k: tl.tensor, half: tl.tensor, OPERAN
 def rwkv6_scan(
     input_ptrs: tl.tuple,  # r, log_w, k, v and u; in reverse, dout in the place of v
     packing_ptr: tl.tensor | None,
-    state_ptr: tl.tensor,  # the state, or in reverse its gradient: the first on entry, the last on exit
+    first_ptr: tl.tensor | None,  # the initial state, or in reverse the gradient of the final one
+    last_ptr: tl.tensor,
     out_ptr: tl.tensor,  # the output, or in reverse dv
     states_ptr: tl.tensor | None,  # the state as each span is entered
     T: tl.tensor,
@@ -83,7 +86,7 @@ def rwkv6_scan(
     blocks, chunks, i = tl.cdiv(V, BLOCK_V), tl.cdiv(T, CHUNK), tl.arange(0, CHUNK)
     head, keys = tl.program_id(0) // blocks, block_columns(0, BLOCK_K, K)
     values = block_columns(tl.program_id(0) % blocks, BLOCK_V, V)
-    S = load(state_ptr, matrix_rows(head, keys.places, K), values)
+    S = load_state(first_ptr, head, keys, values)
     for step in tl.range(chunks, disable_licm=True):
         chunk = chunks - 1 - step if REVERSE else step
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
@@ -105,7 +108,7 @@ def rwkv6_scan(
             P, reader, writer = band(P, first, i), r * entering, k * leaving
         store(out_ptr, tokens, values, dot(P, v, dot(reader, rounded)))
         S = dot(writer.to(OPERAND).T, v, decay[:, None] * S)
-    store(state_ptr, matrix_rows(head, keys.places, K), values, S)
+    store_state(last_ptr, head, keys, values, S)
 
 
 @triton.jit

@@ -33,10 +33,12 @@ from .tiles import (
     dot,
     in_band,
     load,
+    load_state,
     matrix_rows,
     rows_where,
     save_state,
     store,
+    store_state,
 )
 from .triangular import invert
 
@@ -116,7 +118,8 @@ def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tens
 def rwkv7_forward(
     input_ptrs: tl.tuple,  # r, log_w, k, v, a, b
     packing_ptr: tl.tensor | None,
-    state_ptr: tl.tensor,  # initial on entry, final on exit
+    initial_ptr: tl.tensor | None,
+    final_ptr: tl.tensor,
     out_ptr: tl.tensor,
     saved_ptrs: tl.tuple | None,  # each span's S, each chunk's Inv, and U, for the backward pass
     T: tl.tensor,
@@ -133,7 +136,7 @@ def rwkv7_forward(
     head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     keys, values = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V)
     square = block_columns(0, CHUNK, CHUNK)
-    S = load(state_ptr, matrix_rows(head, keys.places, K), values)
+    S = load_state(initial_ptr, head, keys, values)
     for chunk in tl.range(chunks, disable_licm=True):
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
         v = load(input_ptrs[3], tokens, values).to(OPERAND)
@@ -152,7 +155,7 @@ def rwkv7_forward(
             store(saved_ptrs[2], tokens, values, U)
             if block == 0:
                 store(saved_ptrs[1], matrix_rows(head * chunks + chunk, square.places, CHUNK), square, Inv)
-    store(state_ptr, matrix_rows(head, keys.places, K), values, S)
+    store_state(final_ptr, head, keys, values, S)
 
 
 @triton.jit
@@ -161,7 +164,8 @@ def rwkv7_backward(
     packing_ptr: tl.tensor | None,
     invs_ptr: tl.tensor,
     dout_ptr: tl.tensor,
-    dstate_ptr: tl.tensor,  # of the final state on entry, of the initial state on exit
+    dfinal_ptr: tl.tensor | None,
+    dinitial_ptr: tl.tensor,
     dv_ptr: tl.tensor,
     dstates_ptr: tl.tensor,  # each span's dS+
     dx_ptr: tl.tensor,
@@ -179,7 +183,7 @@ def rwkv7_backward(
     head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     keys, values = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V)
     square = block_columns(0, CHUNK, CHUNK)
-    dS = load(dstate_ptr, matrix_rows(head, keys.places, K), values)
+    dS = load_state(dfinal_ptr, head, keys, values)
     for step in tl.range(chunks, disable_licm=True):
         chunk = chunks - 1 - step
         span = head * tl.cdiv(T, SPAN) + chunk * CHUNK // SPAN
@@ -194,4 +198,4 @@ def rwkv7_backward(
         store(dx_ptr, tokens, values, dX)
         store(dv_ptr, tokens, values, dot(c.ak.T, dX, dot(c.rk.T, dO, dot(c.K, D))))
         dS = dot(c.A.T, dX, dot(c.R.T, dO, c.before * dS))
-    store(dstate_ptr, matrix_rows(head, keys.places, K), values, dS)
+    store_state(dinitial_ptr, head, keys, values, dS)

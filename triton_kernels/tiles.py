@@ -42,10 +42,13 @@ def store(ptr: tl.tensor, rows: Rows, columns: Columns, x: tl.tensor) -> None:
 
 
 @triton.jit
-def load_vector(ptr: tl.tensor, row: tl.tensor, columns: Columns, wanted: tl.tensor = True) -> tl.tensor:
-    """One row in float32, or zeros if it is not wanted."""
-    pointers = ptr + tl.cast(row, tl.int64) * columns.width + columns.places
-    return tl.load(pointers, columns.places < tl.where(wanted, columns.width, 0), 0.0).to(tl.float32)
+def load_vector(ptr: tl.tensor | None, row: tl.tensor, columns: Columns, wanted: tl.tensor = True) -> tl.tensor:
+    """One row in float32, or zeros if it is not wanted or there is no array."""
+    if ptr is None:
+        return tl.zeros(columns.places.shape, tl.float32)
+    else:
+        pointers = ptr + tl.cast(row, tl.int64) * columns.width + columns.places
+        return tl.load(pointers, columns.places < tl.where(wanted, columns.width, 0), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -83,11 +86,26 @@ def chunk_rows(
 
 
 @triton.jit
+def load_state(ptr: tl.tensor | None, head: tl.tensor, keys: Columns, values: Columns) -> tl.tensor:
+    """A block of one head's state. None stands for zeros."""
+    if ptr is None:
+        return tl.zeros([keys.places.shape[0], values.places.shape[0]], tl.float32)
+    else:
+        return load(ptr, matrix_rows(head, keys.places, keys.width), values)
+
+
+@triton.jit
+def store_state(ptr: tl.tensor | None, head: tl.tensor, keys: Columns, values: Columns, state: tl.tensor) -> None:
+    if ptr is not None:
+        store(ptr, matrix_rows(head, keys.places, keys.width), values, state)
+
+
+@triton.jit
 def save_state(
     ptr: tl.tensor, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor
 ) -> None:
     if wanted:
-        store(ptr, matrix_rows(span, keys.places, keys.width), values, state)
+        store_state(ptr, span, keys, values, state)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ def _link(links_ptr: tl.tensor | None, row: tl.tensor, t: tl.tensor, T: tl.tenso
 
 @triton.jit
 def _previous(
-    x_ptr: tl.tensor, state_ptr: tl.tensor, row: tl.tensor, before: tl.tensor, T: tl.tensor, channels: Columns
+    x_ptr: tl.tensor, state_ptr: tl.tensor | None, row: tl.tensor, before: tl.tensor, T: tl.tensor, channels: Columns
 ) -> tl.tensor:
     token = load_vector(x_ptr, row * T + before, channels, before >= 0)
     return token + load_vector(state_ptr, row, channels, before == STATE)
@@ -49,7 +49,7 @@ def token_shift_forward(
     x_ptr: tl.tensor,
     mix_ptr: tl.tensor,
     delta_ptr: tl.tensor | None,
-    state_ptr: tl.tensor,
+    state_ptr: tl.tensor | None,
     links_ptr: tl.tensor | None,
     mixed_ptrs: tl.tuple,
     last_ptr: tl.tensor,
@@ -79,10 +79,10 @@ def token_shift_backward(
     x_ptr: tl.tensor,
     mix_ptr: tl.tensor,
     delta_ptr: tl.tensor | None,
-    state_ptr: tl.tensor,
+    state_ptr: tl.tensor | None,
     links_ptr: tl.tensor | None,
     dmixed_ptrs: tl.tuple,
-    dlast_ptr: tl.tensor,
+    dlast_ptr: tl.tensor | None,
     dx_ptr: tl.tensor,
     dmix_ptr: tl.tensor,  # each stretch's share
     ddelta_ptr: tl.tensor | None,

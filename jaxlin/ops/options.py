@@ -55,15 +55,15 @@ def state_dtype(inputs: Iterable[jax.Array]) -> DTypeLike:
     return jnp.float64 if any(x.dtype == jnp.float64 for x in inputs) else jnp.float32
 
 
-def backend(op: str, implementation: Implementation, compute_capability: int) -> Callable[..., Any]:
-    """The function of (inputs, state, packing) that runs this op."""
+def backend(op: str, implementation: Implementation, compute_capability: int, has_state: bool) -> Callable[..., Any]:
+    """The function of (inputs, state, packing) that runs this op. Unless `has_state`, the state is zeros."""
     if implementation in IN_JAX:
         module = reference if implementation == "reference" else importlib.import_module(f"jaxlin.xla.{op}")
         return functools.partial(_with_masked_outputs, getattr(module, op))
     # Imported only now, since Triton is slow to import and exists only on Linux.
     kernels = getattr(importlib.import_module(f"jaxlin.triton.{op}"), op)
     target = device.NO_GPU if implementation == "interpret" else compute_capability
-    return functools.partial(kernels, implementation=implementation, compute_capability=target)
+    return lambda inputs, state, packing: kernels(inputs, state if has_state else None, packing, implementation, target)
 
 
 def _with_masked_outputs(

@@ -65,5 +65,6 @@ def _run(
         query = scaled if implementation in options.IN_JAX else scaled.astype(query.dtype)
     for_each_row = (jax.lax.broadcast(x.astype(state.dtype), v.shape[:-3]) for x in parameters)
     operands = ((query, *others, *for_each_row), state, packing)
-    out, state = options.backend(op, implementation, compute_capability)(*vary_like(operands, operands))
+    backend = options.backend(op, implementation, compute_capability, "initial_state" in common)
+    out, state = backend(*vary_like(operands, operands))
     return out.astype(v.dtype), state

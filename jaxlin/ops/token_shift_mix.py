@@ -68,5 +68,6 @@ def _run(
     # The back ends see the channels as one head: (x, mix) or (x, mix, delta), with sequences of [..., T, 1, C].
     first, *delta = (y[..., None, :] for y in sequences)
     operands = ((first, jax.lax.broadcast(mix.astype(state.dtype), x.shape[:-2]), *delta), state, packing)
-    mixed, state = options.backend(OP, implementation, compute_capability)(*vary_like(operands, operands))
+    backend = options.backend(OP, implementation, compute_capability, "initial_state" in common)
+    mixed, state = backend(*vary_like(operands, operands))
     return tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state

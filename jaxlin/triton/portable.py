@@ -41,6 +41,10 @@ def operand_dtype(*arrays: jax.Array) -> str:
     return "float32" if any(x.dtype == "float32" for x in arrays) else "bfloat16"
 
 
+def state_like(k: jax.Array, v: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((len(k), *k.shape[2:], v.shape[-1]), "float32")
+
+
 @dataclasses.dataclass(frozen=True)
 class Launcher:
     """Starts kernels on `input_ptrs`. The first is [batch, T, H, K], and the one at `value` is [batch, T, H, V]."""
@@ -53,23 +57,23 @@ class Launcher:
 
     def scan(self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers, **more: int) -> Buffers:
         """A program for each head and block of V."""
-        return self._launch(
-            kernel, blocks, triton.cdiv(self.inputs[self.value].shape[-1], blocks.v), reads, writes, more
+        return self.launch(
+            kernel, blocks, triton.cdiv(self.inputs[self.value].shape[-1], blocks.v), reads, writes, **more
         )
 
     def chunks(self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers) -> Buffers:
         """A program for each head, chunk and block of K."""
         _, T, _, K = self.inputs[0].shape
-        return self._launch(kernel, blocks, triton.cdiv(T, blocks.chunk) * triton.cdiv(K, blocks.k), reads, writes, {})
+        return self.launch(kernel, blocks, triton.cdiv(T, blocks.chunk) * triton.cdiv(K, blocks.k), reads, writes)
 
-    def _launch(
+    def launch(
         self,
         kernel: triton.JITFunction,
         blocks: Blocks,
         programs_a_head: int,
         reads: Buffers,
         writes: Buffers,
-        more: dict[str, int],
+        **more: int,
     ) -> Buffers:
         (batch, T, H, K), V = self.inputs[0].shape, self.inputs[self.value].shape[-1]
         reads = {"input_ptrs": self.inputs, "packing_ptr": words(self.packing, blocks.chunk), **reads}

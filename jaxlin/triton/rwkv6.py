@@ -11,12 +11,12 @@ from jaxlin.kernels.rwkv6 import rwkv6_gradients, rwkv6_scan
 from jaxlin.packing import Packing
 from jaxlin.triton import transforms
 from jaxlin.triton.launch import like
-from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config
-from jaxlin.triton.transforms import Arrays
+from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config, state_like
+from jaxlin.triton.transforms import Arrays, State
 
 
 def rwkv6(
-    inputs: Arrays, state: jax.Array, packing: Packing | None, implementation: str, compute_capability: int
+    inputs: Arrays, state: State, packing: Packing | None, implementation: str, compute_capability: int
 ) -> tuple[jax.Array, jax.Array]:
     r, _, k, v, _ = inputs
     config = rwkv_config(k.shape[-1], v.shape[-1], operand_dtype(r, k, v))
@@ -29,17 +29,18 @@ class Portable:
     config: Config
 
     def forward(
-        self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool, reverse: bool = False
+        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool, reverse: bool = False
     ) -> tuple[jax.Array, jax.Array, Arrays]:
-        v, (batch, H, K, V), (operand, blocks, gradients) = inputs[3], state.shape, self.config
+        v, last, (operand, blocks, gradients) = inputs[3], state_like(*inputs[2:4]), self.config
+        batch, H, K, V = last.shape
         states = ShapeDtypeStruct((batch, H, triton.cdiv(v.shape[1], gradients.chunk), K, V), operand)
-        writes = {"state_ptr": state, "out_ptr": like(v)[0], "states_ptr": states if save else None}
+        writes = {"last_ptr": last, "out_ptr": like(v)[0], "states_ptr": states if save else None}
         launcher = Launcher(self.compute_capability, operand, inputs, packing)
-        written = launcher.scan(rwkv6_scan, blocks, {}, writes, SPAN=gradients.chunk, REVERSE=reverse)
-        return written["out_ptr"], written["state_ptr"], (written["states_ptr"],) if save else ()
+        written = launcher.scan(rwkv6_scan, blocks, {"first_ptr": state}, writes, SPAN=gradients.chunk, REVERSE=reverse)
+        return written["out_ptr"], written["last_ptr"], (written["states_ptr"],) if save else ()
 
     def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: jax.Array
+        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: State
     ) -> tuple[Arrays, jax.Array]:
         r, log_w, k, _, u = inputs
         dv, dstate, dstates = self.forward((r, log_w, k, dout, u), dstate, packing, save=True, reverse=True)

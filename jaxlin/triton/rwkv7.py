@@ -15,16 +15,16 @@ from jaxlin.packing import Packing
 from jaxlin.triton import transforms
 from jaxlin.triton.launch import Buffers, launch, like
 from jaxlin.triton.packing import words
-from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config
-from jaxlin.triton.transforms import Arrays
+from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config, state_like
+from jaxlin.triton.transforms import Arrays, State
 
 
 def rwkv7(
-    inputs: Arrays, state: jax.Array, packing: Packing | None, implementation: str, compute_capability: int
+    inputs: Arrays, state: State, packing: Packing | None, implementation: str, compute_capability: int
 ) -> tuple[jax.Array, jax.Array]:
     r, log_w, k, v, a, b = inputs
     dtypes = {x.dtype.name for x in (r, k, v, a, b)}
-    K, V = state.shape[-2:]
+    K, V = k.shape[-1], v.shape[-1]
     passes: transforms.Passes
     if (implementation, compute_capability, dtypes, K, V) == ("triton", 90, {"bfloat16"}, SIZE.value, SIZE.value):
         passes = Hopper()
@@ -38,20 +38,21 @@ class Hopper:
     """One Gluon kernel each way."""
 
     def forward(
-        self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
+        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
     ) -> tuple[jax.Array, jax.Array, Arrays]:
         batch, T, H, K = inputs[0].shape
         tiles = ShapeDtypeStruct((batch, T + -T % SIZE.value, H, K), jnp.bfloat16)
-        writes = {"state_ptr": state, "outputs": like(inputs[3]) + (tiles,) * 3 * save}
-        written = self._launch(rwkv7_forward.rwkv7_forward, inputs, packing, {}, writes)
-        return written["outputs"][0], written["state_ptr"], written["outputs"][1:]
+        writes = {"final_ptr": state_like(*inputs[2:4]), "outputs": like(inputs[3]) + (tiles,) * 3 * save}
+        written = self._launch(rwkv7_forward.rwkv7_forward, inputs, packing, {"initial_ptr": state}, writes)
+        return written["outputs"][0], written["final_ptr"], written["outputs"][1:]
 
     def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: jax.Array
+        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: State
     ) -> tuple[Arrays, jax.Array]:
-        writes = {"dstate_ptr": dstate, "gradients": like(*inputs)}
-        written = self._launch(rwkv7_backward.rwkv7_backward, inputs, packing, {"residuals": (dout, *saved)}, writes)
-        return written["gradients"], written["dstate_ptr"]
+        reads = {"residuals": (dout, *saved), "dfinal_ptr": dstate}
+        writes = {"dinitial_ptr": state_like(*inputs[2:4]), "gradients": like(*inputs)}
+        written = self._launch(rwkv7_backward.rwkv7_backward, inputs, packing, reads, writes)
+        return written["gradients"], written["dinitial_ptr"]
 
     def _launch(
         self, kernel: triton.JITFunction, inputs: Arrays, packing: Packing | None, reads: Buffers, writes: Buffers
@@ -69,29 +70,30 @@ class Portable:
     config: Config
 
     def forward(
-        self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
+        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
     ) -> tuple[jax.Array, jax.Array, Arrays]:
-        v, (batch, H, K, V), chunk = inputs[3], state.shape, self.config.scans.chunk
+        v, final, chunk = inputs[3], state_like(*inputs[2:4]), self.config.scans.chunk
+        batch, H, K, V = final.shape
         spans, chunks = triton.cdiv(v.shape[1], self.config.gradients.chunk), triton.cdiv(v.shape[1], chunk)
         shapes = (batch, H, spans, K, V), (batch, H, chunks, chunk, chunk), v.shape
         saved = tuple(ShapeDtypeStruct(shape, self.config.operand) for shape in shapes) if save else None
-        writes = {"state_ptr": state, "out_ptr": like(v)[0], "saved_ptrs": saved}
+        reads, writes = {"initial_ptr": state}, {"final_ptr": final, "out_ptr": like(v)[0], "saved_ptrs": saved}
         launcher = Launcher(self.compute_capability, self.config.operand, inputs, packing)
-        written = launcher.scan(scans.rwkv7_forward, self.config.scans, {}, writes, SPAN=self.config.gradients.chunk)
-        return written["out_ptr"], written["state_ptr"], written["saved_ptrs"] or ()
+        written = launcher.scan(scans.rwkv7_forward, self.config.scans, reads, writes, SPAN=self.config.gradients.chunk)
+        return written["out_ptr"], written["final_ptr"], written["saved_ptrs"] or ()
 
     def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: jax.Array
+        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: State
     ) -> tuple[Arrays, jax.Array]:
         (states, invs, u), (operand, scan_blocks, blocks) = saved, self.config
         launcher = Launcher(self.compute_capability, operand, inputs, packing)
         dr, dlog_w, dk, dv, da, db, dstates, dx = like(*inputs, states, u)
-        reads = {"invs_ptr": invs, "dout_ptr": dout}
-        writes: Buffers = {"dstate_ptr": dstate, "dv_ptr": dv, "dstates_ptr": dstates, "dx_ptr": dx}
+        reads = {"invs_ptr": invs, "dout_ptr": dout, "dfinal_ptr": dstate}
+        writes: Buffers = {"dinitial_ptr": state_like(*inputs[2:4]), "dv_ptr": dv, "dstates_ptr": dstates, "dx_ptr": dx}
         scanned = launcher.scan(scans.rwkv7_backward, scan_blocks, reads, writes, SPAN=blocks.chunk)
 
         reads = {"states_ptr": states, "u_ptr": u, "dout_ptr": dout}
         reads |= {name: scanned[name] for name in ("dstates_ptr", "dx_ptr")}
         writes = {"gradient_ptrs": (dr, dlog_w, dk, da, db)}
         gradients = launcher.chunks(rwkv7_gradients, blocks, reads, writes)["gradient_ptrs"]
-        return (*gradients[:3], scanned["dv_ptr"], *gradients[3:]), scanned["dstate_ptr"]
+        return (*gradients[:3], scanned["dv_ptr"], *gradients[3:]), scanned["dinitial_ptr"]

@@ -10,7 +10,7 @@ from jaxlin.kernels.token_shift import MASKED, RESET, token_shift_backward, toke
 from jaxlin.packing import Packing, unmasked_before
 from jaxlin.triton import transforms
 from jaxlin.triton.launch import Buffers, launch, like
-from jaxlin.triton.transforms import Arrays
+from jaxlin.triton.transforms import Arrays, State
 
 # Tokens a program. The backward kernel writes a share of the gradient of mix for each stretch, so it takes longer ones.
 FORWARD_STRETCH, BACKWARD_STRETCH = 8, 64
@@ -18,7 +18,7 @@ BLOCK = 1024  # channels a program: 16 bytes of bf16 for each thread
 
 
 def token_shift_mix(
-    inputs: Arrays, state: jax.Array, packing: Packing | None, implementation: str, compute_capability: int
+    inputs: Arrays, state: State, packing: Packing | None, implementation: str, compute_capability: int
 ) -> tuple[Arrays, jax.Array]:
     return transforms.apply(Portable(compute_capability), inputs, state, packing)
 
@@ -33,19 +33,23 @@ def _links(packing: Packing | None) -> jax.Array | None:
     return jnp.stack([before, ahead], -1)
 
 
+def _token_like(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((len(x), x.shape[-1]), jnp.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Portable:
     compute_capability: int
 
     def forward(
-        self, inputs: Arrays, state: jax.Array, packing: Packing | None, *, save: bool
+        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
     ) -> tuple[Arrays, jax.Array, Arrays]:
-        writes = {"mixed_ptrs": like(inputs[0]) * inputs[1].shape[1], "last_ptr": like(state)[0]}
+        writes = {"mixed_ptrs": like(inputs[0]) * inputs[1].shape[1], "last_ptr": _token_like(inputs[0])}
         written = self._launch(token_shift_forward, FORWARD_STRETCH, inputs, packing, {"state_ptr": state}, writes)
         return written["mixed_ptrs"], written["last_ptr"], (state,) if save else ()
 
     def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: Arrays, dstate: jax.Array
+        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: Arrays, dstate: State
     ) -> tuple[Arrays, jax.Array]:
         (dx, _, *ddelta), (batch, M, C) = like(*inputs), inputs[1].shape
         shares = jax.ShapeDtypeStruct((batch, triton.cdiv(dx.shape[1], BACKWARD_STRETCH), M, C), jnp.float32)
@@ -54,7 +58,7 @@ class Portable:
             "dx_ptr": dx,
             "dmix_ptr": shares,
             "ddelta_ptr": next(iter(ddelta), None),
-            "dstate_ptr": like(dstate)[0],
+            "dstate_ptr": _token_like(inputs[0]),
         }
         written = self._launch(token_shift_backward, BACKWARD_STRETCH, inputs, packing, reads, writes)
         gradients = written["dx_ptr"], written["dmix_ptr"].sum(1), written["ddelta_ptr"]

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from . import ptx
-from .tiles import SIZE, Tile, first_column, publish, put, registers, row_index
+from .tiles import SIZE, Tile, first_column, publish, put, registers, row_index, zeros
 
 
 @gluon.jit
@@ -24,9 +24,12 @@ def _state_rows(state_ptr: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load_state(state_ptr: gl.tensor) -> gl.tensor:
-    """This program's state. `gl.load` would pass it through shared memory, of which there is none to spare."""
-    return gl.inline_asm(ptx.move_floats(True), ("=&f", "l"), [_state_rows(state_ptr)], registers(SIZE, False))
+def load_state(state_ptr: gl.tensor | None) -> gl.tensor:
+    """This program's state, or zeros. `gl.load` would pass it through shared memory, of which there is none to spare."""
+    if state_ptr is None:
+        return zeros()
+    else:
+        return gl.inline_asm(ptx.move_floats(True), ("=&f", "l"), [_state_rows(state_ptr)], registers(SIZE, False))
 
 
 @gluon.jit

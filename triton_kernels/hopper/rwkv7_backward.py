@@ -169,14 +169,15 @@ def rwkv7_backward(
     residuals: gl.tuple,  # descriptors of dout, and of each chunk's S, Inv and U
     gradients: gl.tuple,  # descriptors of the inputs' gradients
     packing_ptr: gl.tensor | None,
-    dstate_ptr: gl.tensor,  # of the final state on entry, of the initial state on exit
+    dfinal_ptr: gl.tensor | None,
+    dinitial_ptr: gl.tensor,
     chunks: gl.tensor,
     H: gl.constexpr,
 ) -> None:
     arrays = addresses(inputs + residuals + gradients, "rwkv7_backward")
     (r, log_w, k, v, a, b), outputs = arrays[:6], arrays[10:]
     dr, dlog_w, dk, dv, da, db = outputs
-    dstate = load_state(dstate_ptr)
+    dstate = load_state(dfinal_ptr)
     memory = allocate()
     Wraw, W = log_w_tiles(memory, inputs[1].dtype)
     D, Spare, dX, R, K, A, B, V, U, dO, Inv, S = tiles(memory, 2, 12)
@@ -262,4 +263,4 @@ def rwkv7_backward(
         send(dlog_w, at, dWout, present(dW, words))
 
     reclaim()
-    store_state(dstate_ptr, dstate)
+    store_state(dinitial_ptr, dstate)

@@ -83,13 +83,14 @@ def rwkv7_forward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     outputs: gl.tuple,  # descriptors of the output and, for the backward pass, of each chunk's S, Inv and U
     packing_ptr: gl.tensor | None,
-    state_ptr: gl.tensor,  # initial on entry, final on exit
+    initial_ptr: gl.tensor | None,
+    final_ptr: gl.tensor,
     chunks: gl.tensor,
     H: gl.constexpr,
 ) -> None:
     arrays = addresses(inputs + outputs, "rwkv7_forward")
     r, log_w, k, v, a, b, out = arrays[:7]
-    state = load_state(state_ptr)
+    state = load_state(initial_ptr)
     memory = allocate()
     Wraw, W = log_w_tiles(memory, inputs[1].dtype)
     raw = tiles(memory, 2, 4)
@@ -152,4 +153,4 @@ def rwkv7_forward(
         state *= gl.where(harsh, 1.0, decay)[:, None]
 
     reclaim()
-    store_state(state_ptr, state)
+    store_state(final_ptr, state)
