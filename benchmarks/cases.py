@@ -47,8 +47,12 @@ _RWKV: dict[str, dict[str, Any]] = {
 _OWN: dict[str, dict[str, dict[str, Any]]] = {
     "rwkv7": _RWKV | {"harsh": {"harsh": True}, "wide": {"H": 16, "K": 128}},
     "rwkv6": _RWKV | {"wide": {"B": 16, "H": 4, "K": 128}},
-    "retention": {"learned": {"learned": True}, "wide": {"H": 16, "K": 128}, "retnet": {"H": 8, "K": 256, "V": 512}}
-    | {f"T={T}": {"B": 32768 // T, "T": T} for T in (128, 256, 512, 1024, 2048, 8192, 16384)},
+    "retention": {
+        "learned": {"learned": True},
+        "wide": {"H": 16, "K": 128},
+        "retnet": {"H": 8, "K": 256, "V": 512},
+        **{f"T={T}": {"B": 32768 // T, "T": T} for T in (128, 256, 512, 1024, 2048, 8192, 16384)},
+    },
     "token_shift_mix": {"delta": {"delta": True}},
 }
 CASES = {op: {name: Case(op, **fields) for name, fields in (_COMMON | own).items()} for op, own in _OWN.items()}

@@ -62,9 +62,14 @@ def cotangents(arrays):
 
 
 def differentiate(function, arrays, seeds):
-    """The results of `function(**arrays)` and every gradient, by name."""
-    (out, state), pull = jax.vjp(lambda arrays: function(**arrays), arrays)
-    (gradients,) = pull((seeds[0].astype(out.dtype), seeds[1].astype(state.dtype)))
+    """The results of `function(**arrays)` and every gradient, by name. A result whose seed is None goes unused."""
+
+    def used(arrays):
+        results = function(**arrays)
+        return [None if seed is None else x for x, seed in zip(results, seeds, strict=True)], results
+
+    results, pull, (out, state) = jax.vjp(used, arrays, has_aux=True)
+    (gradients,) = pull(jax.tree.map(lambda seed, x: seed.astype(x.dtype), list(seeds), results))
     return {"out": out, "state": state} | {f"d{name}": x for name, x in gradients.items()}
 
 

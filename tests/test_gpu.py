@@ -1,13 +1,27 @@
 """What only a GPU can show: miscompiles, races, launch limits and memory."""
 
 import functools
+import itertools
 
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, assert_identical, cotangents, differentiate, exact, run, run_traced, sample, tokens
-from test_lowering import CONFIGURATIONS
+from harness import (
+    assert_close,
+    assert_identical,
+    call,
+    cotangents,
+    differentiate,
+    exact,
+    per_token,
+    run,
+    run_traced,
+    tokens,
+)
+from jax_triton.triton_lib import CUSTOM_CALL_TARGET_NAME
+from test_lowering import CONFIGURATIONS, loss, shapes
 
 import jaxlin
 
@@ -15,13 +29,17 @@ import jaxlin
 def crowded(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, packed=True):
     """Arguments with more heads than a GPU runs at once, and with mild and harsh chunks side by side."""
     rng = np.random.default_rng(8)
-    arrays = sample(op, T=200, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
+    arrays = harness.sample(op, T=200, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
     if "log_w" in arrays:
         arrays["log_w"][rng.random((6, 200, 3)) < 0.01] = -7
     return arrays, {"resets": rng.random((6, 200)) < 0.01, "mask": rng.random((6, 200)) < 0.99} if packed else {}
 
 
-def assert_right_when_crowded(implementation, arrays, options):
+def assert_right_when_crowded(implementation, arrays, options, states=True):
+    seeds = cotangents(arrays)
+    if not states:
+        arrays, seeds = {name: x for name, x in arrays.items() if name != "initial_state"}, (seeds[0], None)
+
     def repeat(x):
         return jnp.broadcast_to(x, (24, *x.shape))
 
@@ -31,8 +49,8 @@ def assert_right_when_crowded(implementation, arrays, options):
         got = jax.vmap(functools.partial(run_traced, implementation))(arrays, seeds, options)
         return {name: x[-1] for name, x in got.items()}, jnp.array([(x == x[0]).all() for x in got.values()]).all()
 
-    results = [jax.device_get(step(arrays, cotangents(arrays), options)) for _ in range(10)]
-    assert_close(results[0][0], exact(arrays, **options), arrays["v"].dtype.name)
+    results = [jax.device_get(step(arrays, seeds, options)) for _ in range(10)]
+    assert_close(results[0][0], exact(arrays, seeds, **options), arrays["v"].dtype.name)
     for got, copies_agree in results:
         assert copies_agree
         assert_identical(got, results[0][0])
@@ -45,82 +63,103 @@ def test_portable_configurations_are_right_and_repeatable(op, K, V, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("log_w_dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("op", "K", "log_w_dtype"),
+    [
+        *((op, 64, dtype) for op in ("rwkv7", "rwkv6") for dtype in ("bfloat16", "float32")),
+        ("rwkv6", 128, "bfloat16"),
+        *(("retention", K, None) for K in (64, 128, 256)),
+    ],
+)
 @pytest.mark.parametrize("packed", [False, True])
-def test_the_fastest_kernels_are_right_and_repeatable(log_w_dtype, packed):
-    assert_right_when_crowded("triton", *crowded(log_w_dtype=log_w_dtype, packed=packed))
+@pytest.mark.parametrize("states", [False, True])
+def test_the_fastest_kernels_are_right_and_repeatable(op, K, log_w_dtype, packed, states):
+    assert_right_when_crowded("triton", *crowded(op, K, K, log_w_dtype=log_w_dtype, packed=packed), states)
 
 
-def test_a_nan_stays_in_its_head(kernels):
+def test_a_nan_stays_in_its_head(sample, kernels):
     arrays = sample()
     clean = run(kernels, arrays)
-    arrays["log_w"][0, 3, 1, 5] = np.nan
+    arrays["log_w" if "log_w" in arrays else "k"][0, 3, 1, 5] = np.nan
     got = run(kernels, arrays)
     assert np.isnan(got["state"][0, 1]).any()
     for name in got:
-        heads = [np.moveaxis(x[name], 1 if "state" in name else 2, 1) for x in (got, clean)]
-        assert_identical(*(np.delete(x.reshape(6, -1), 1, 0) for x in heads))
+        if name in ("du", "dlog_gamma"):
+            assert_identical(got[name][::2], clean[name][::2])
+        else:
+            heads = [np.moveaxis(x[name], 1 if "state" in name else 2, 1) for x in (got, clean)]
+            assert_identical(*(np.delete(x.reshape(6, -1), 1, 0) for x in heads))
 
 
-def last_head(implementation, x, log_w, a, rows, heads):
+def last_head(implementation, one, rows, heads):
     """The results and gradients in the last of many copies of a head. Sharing arrays saves memory."""
 
+    def repeat(x):
+        return jnp.broadcast_to(x, (rows, len(x), heads, 64))
+
     @jax.jit
-    def step(*arrays):
-        x, log_w, a = (jnp.broadcast_to(y, (rows, len(y), heads, 64)) for y in arrays)
-        x *= jnp.arange(rows)[:, None, None, None] == rows - 1
-        arrays = {"r": x, "k": x, "v": x, "log_w": log_w, "a": a, "b": a}
+    def step(one):
+        x = repeat(one["v"]) * (jnp.arange(rows)[:, None, None, None] == rows - 1)
+        arrays = {name: x for name in "rqkv" if name in one} | {n: repeat(one["a"] / 16) for n in "ab" if n in one}
+        arrays |= {"log_w": repeat(one["log_w"])} if "log_w" in one else {}
+        shared = {name: one[name].repeat(heads, 0) for name in ("u", "log_gamma") if name in one}
         seeds = x, jnp.ones((rows, heads, 64, 64), "float32")
-        got = differentiate(lambda **y: jaxlin.rwkv7(**y, implementation=implementation), arrays, seeds)
+        got = differentiate(functools.partial(call, **shared, implementation=implementation), arrays, seeds)
         return {name: y[-1, -1] if name == "state" else y[-1, :, -1] for name, y in got.items()}
 
-    return jax.device_get(step(x, log_w, a))
+    return jax.device_get(step(one))
 
 
-def one_head(T):
-    arrays = sample(T=T, lead=(), H=1)
-    return arrays["v"], arrays["log_w"], (arrays["a"] / 16).astype("bfloat16")
-
-
-def test_more_heads_than_a_grid_axis_holds(gpu_kernels):
-    assert_identical(last_head(gpu_kernels, *one_head(3), 21846, 3), last_head(gpu_kernels, *one_head(3), 1, 3))
+def test_more_heads_than_a_grid_axis_holds(sample, gpu_kernels):
+    one = sample(T=40, lead=(), H=1)
+    assert_identical(last_head(gpu_kernels, one, 21846, 3), last_head(gpu_kernels, one, 1, 3))
 
 
 @pytest.mark.gpu
 def test_offsets_past_32_bits():
-    arrays = one_head(32768)
-    for implementation in "triton", "triton_portable":  # in turn, since each takes most of an 80 GB card
-        try:
-            got = last_head(implementation, *arrays, 17, 64)
+    for op, implementation in itertools.product(harness.ARGUMENTS, ("triton", "triton_portable")):
+        one = harness.sample(op, T=32768, lead=(), H=1)
+        try:  # in turn, since each takes most of an 80 GB card
+            got = last_head(implementation, one, 17, 64)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             pytest.skip("needs 65 GB of free GPU memory")
-        assert_identical(got, last_head(implementation, *arrays, 1, 64))
+        assert_identical(got, last_head(implementation, one, 1, 64))
 
 
-def test_more_chunks_than_a_grid_axis_holds(gpu_kernels):
+def test_more_chunks_than_a_grid_axis_holds(sample, gpu_kernels):
     T, piece = 1_048_592, sample(T=208, lead=(), H=1)
     arrays, seeds = tokens(piece, np.arange(-T, 0) % 208), cotangents(piece)
     got = run(gpu_kernels, arrays, (seeds[0][np.arange(-T, 0) % 208], seeds[1]), resets=np.arange(T) == T - 208)
     want = exact(piece, resets=np.arange(208) == 0)
-    del want["dinitial_state"]
-    assert_close({name: x if "state" in name else x[-208:] for name, x in got.items()}, want)
+    assert_close({name: x[-208:] for name, x in per_token(got).items()}, per_token(want))
+    assert_close(got, {"state": want["state"]})
 
 
-def test_memory_beyond_inputs_and_outputs(gpu_kernels):
+@pytest.mark.parametrize(
+    ("op", "on_hopper", "portable"), [("rwkv7", 4, 6.1), ("rwkv6", 2.1, 4.2), ("retention", 0.1, 0.1)]
+)
+def test_memory_beyond_inputs_and_outputs(gpu_kernels, op, on_hopper, portable):
     hopper = gpu_kernels == "triton" and jaxlin.device.compute_capability() == 90
-    v = jax.ShapeDtypeStruct((8, 4096, 3, 64), "bfloat16")
-    arrays = dict.fromkeys(("r", "k", "v", "log_w", "a", "b"), v)
-    state = jax.ShapeDtypeStruct((8, 3, 64, 64), "float32")
-
-    def op(**arrays):
-        return jaxlin.rwkv7(**arrays, implementation=gpu_kernels)
+    arrays = shapes(op, T=4096)
+    v, state = arrays["v"], jax.ShapeDtypeStruct((4, 2, 64, 64), "float32")
+    function = functools.partial(call, implementation=gpu_kernels)
 
     def arrays_held(function, *arguments, **keywords):
         compiled = jax.jit(function).lower(*arguments, **keywords).compile()
         return compiled.memory_analysis().temp_size_in_bytes / (2 * v.size)
 
-    assert arrays_held(op, **arrays) < 0.001
-    held = arrays_held(lambda x, seeds: differentiate(op, x, seeds), arrays | {"initial_state": state}, (v, state))
-    assert held < (4 if hopper else 6.1)
+    assert arrays_held(function, **arrays) < 0.002
+    held = arrays_held(lambda *x: differentiate(function, *x), arrays | {"initial_state": state}, (v, state))
+    assert held < (on_hopper if hopper else portable)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("learned", [False, True])
+def test_retention_scans_for_the_gradient_of_its_decay_only_if_that_is_wanted(learned):
+    def gradients(arrays):
+        return {name: x for name, x in jax.grad(loss)(arrays).items() if learned or name != "log_gamma"}
+
+    text = jax.jit(gradients).lower(shapes("retention")).compile().as_text()
+    assert text.count(f'custom_call_target="{CUSTOM_CALL_TARGET_NAME}"') == 3 + learned

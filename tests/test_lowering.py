@@ -9,7 +9,7 @@ import sys
 import jax
 import pytest
 import triton
-from harness import call, sample
+from harness import ARGUMENTS, call, sample
 from jax.sharding import PartitionSpec as P
 from jax_triton import triton_lib
 
@@ -21,14 +21,11 @@ KB = 1024
 SHARED_MEMORY = {80: 163 * KB, 89: 99 * KB, 90: 227 * KB, 120: 99 * KB}
 TWO_A_MULTIPROCESSOR = 113 * KB
 
-# The largest widths that select each portable configuration. Retention contracts K in some scans and V in others.
+# The largest widths that select each portable configuration.
 WIDTHS = list(itertools.product((16, 32, 64, 128, 256), (16, 32, 64, 128, 256, 512), ("bfloat16", "float32")))
 CONFIGURATIONS = [
     *((op, *each) for op in ("rwkv7", "rwkv6") for each in {rwkv_config(*each): each for each in WIDTHS}.values()),
-    *(
-        ("retention", *each)
-        for each in {(retention_blocks(K, dtype), dtype): (K, 2 * K, dtype) for K, _, dtype in WIDTHS}.values()
-    ),
+    *(("retention", K, K, dtype) for K, dtype in {retention_blocks(K, d): (K, d) for K, _, d in WIDTHS}.values()),
 ]
 
 
@@ -69,22 +66,27 @@ def launches(text):
     return text.count(f"custom_call @{triton_lib.CUSTOM_CALL_TARGET_NAME}")
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize(("op", "K", "V", "dtype"), CONFIGURATIONS)
+# sm_80 gets the same code as sm_89, in more shared memory, so one configuration of each op will do for it.
+@pytest.mark.parametrize(
+    ("capability", "op", "K", "V", "dtype"),
+    [(gpu, *each) for gpu in (89, 90, 120) for each in CONFIGURATIONS]
+    + [(80, op, 64, 64, "bfloat16") for op in ARGUMENTS],
+)
 def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V, dtype):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
     step = jax.grad(functools.partial(loss, implementation="triton_portable"))
     lower(step, shapes(op, K, V, dtype, "float32"), jax.ShapeDtypeStruct((4, 200), bool))
-    assert len(compiled) == (5 if op == "retention" else 3)
+    assert len(compiled) == (4 if op == "retention" else 3)
     assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[capability]
     assert all(re.search(r"^\.version 8\.7$", kernel.binary, re.MULTILINE) for kernel in compiled)
 
 
 @pytest.mark.parametrize("log_w_dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("packed", [False, True])
-def test_hopper_kernels_fit_twice_and_assemble(hopper, compiled, tmp_path, log_w_dtype, packed):
-    lower(jax.grad(loss), shapes(log_w_dtype=log_w_dtype), jax.ShapeDtypeStruct((4, 200), bool) if packed else None)
-    assert [kernel.name for kernel in compiled] == ["rwkv7_forward", "rwkv7_backward"]
+@pytest.mark.parametrize("op", ["rwkv7", "rwkv6"])
+def test_hopper_kernels_fit_twice_and_assemble(hopper, compiled, tmp_path, op, log_w_dtype, packed):
+    lower(jax.grad(loss), shapes(op, log_w_dtype=log_w_dtype), jax.ShapeDtypeStruct((4, 200), bool) if packed else None)
+    assert [kernel.name for kernel in compiled] == [f"{op}_forward", f"{op}_backward"]
     for kernel in compiled:
         assert kernel.shared_mem_bytes <= TWO_A_MULTIPROCESSOR
         (tmp_path / "kernel.ptx").write_text(kernel.binary)

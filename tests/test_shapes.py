@@ -27,6 +27,7 @@ def test_an_empty_batch(sample, implementation):
     [
         (100, 120, "bfloat16"),
         (60, 100, "float32"),
+        (128, 192, "bfloat16"),
         (8, 8, "bfloat16"),
         (3, 1, "float32"),
         (256, 64, "float32"),
@@ -69,11 +70,13 @@ def test_the_initial_state_broadcasts_and_sums_its_gradient(sample, implementati
     check(implementation, arrays | {"initial_state": arrays["initial_state"][which]})
 
 
-def test_the_initial_state_defaults_to_zeros(sample, implementation):
+@pytest.mark.parametrize("uses_state", [False, True])
+def test_the_initial_state_defaults_to_zeros(sample, implementation, uses_state):
     arrays = sample(initial_state=0)
-    want = exact(arrays)
+    dout, dstate = harness.cotangents(arrays)
+    want = exact(arrays, (dout, dstate * uses_state))
     del arrays["initial_state"], want["dinitial_state"]
-    assert_close(run(implementation, arrays), want)
+    assert_close(run(implementation, arrays, (dout, dstate if uses_state else None)), want)
 
 
 def test_numpy_inputs_with_fewer_tokens_than_heads_outside_jit(sample, implementation):

@@ -22,7 +22,7 @@ def test_chained_calls(sample, implementation, cuts):
     arrays = sample(T=96)
     dout, dstate = cotangents(arrays)
     step = jax.jit(differentiate, static_argnums=0)
-    for seeds in (dout, dstate), (np.zeros_like(dout), dstate):
+    for seeds in (dout, dstate), (None, dstate):
         assert_close(step(chained, arrays, seeds), exact(arrays, seeds))
 
 

@@ -88,6 +88,34 @@ def test_a_first_call_of_one_token_then_more(implementation):
     check(chained, *sample(T=10))
 
 
+def test_no_state_in_or_out_and_an_unused_mix(implementation):
+    (arrays, (seed, _)), name = sample(T=10, M=3), "initial_state"
+
+    def without_state(function):
+        return lambda **x: (function(x=x["x"], mix=x["mix"])[0][0], x[name])
+
+    got = without_state(functools.partial(jaxlin.token_shift_mix, implementation=implementation))
+    want = without_state(functools.partial(by_definition, initial_state=0 * arrays[name]))
+    assert_close(*(jax.jit(differentiate, static_argnums=0)(f, arrays, (seed[0], None)) for f in (got, want)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("delta", [False, True])
+def test_offsets_past_32_bits_and_more_programs_than_a_grid_axis_holds(delta):
+    """The last of 17 rows of 32768 x 4096 equals that row alone, bit for bit, every time."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def last_row(rows, x, mix):
+        x = jnp.tile(x, (512, 1)) * (jnp.arange(rows) == rows - 1)[:, None, None]
+        arrays = {"x": x, "mix": mix} | ({"delta": x} if delta else {})
+        got = differentiate(functools.partial(stacked, "triton"), arrays, (x[None], None))
+        return {name: y[0, -1, -99:] if name == "out" else y[-1, -99:] for name, y in got.items() if name != "dmix"}
+
+    arrays = sample(64, 4096, 1)[0]
+    for _ in range(10):
+        assert_identical(*(last_row(rows, arrays["x"][0], arrays["mix"]) for rows in (17, 1)))
+
+
 @pytest.mark.parametrize("transform", ["vmap(grad)", "grad(vmap)", "pmap", "shard_map"])
 def test_mix_gets_each_rows_gradient_once(implementation, transform):
     (x, mix, _), (seed, _) = (each.values() if isinstance(each, dict) else each for each in sample(5, 8, 2, "float32"))

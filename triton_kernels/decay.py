@@ -6,9 +6,8 @@ In a *mild* chunk that is exp(G_i) * exp(-G_j), with G the running sum of log_w:
 
 In a *harsh* chunk exp(-G) could overflow. Cut the chunk into blocks of `half` tokens, for half = 1, 2, 4 ...
 Each pair lies in sibling blocks at exactly one such level, and its decay splits at the border between them
-into two factors of at most 1. The level half = 0 stands for the pairs i = j, and half = CHUNK for the states
-before and after the chunk. Gradients of log_w need no cancelling terms in this form, so they stay accurate
-however small they are.
+into two factors of at most 1. The level half = CHUNK stands for the states before and after the chunk. Gradients of
+log_w need no cancelling terms in this form, so they stay accurate however small they are.
 
 The functions here only compute on indices, so Triton and Gluon kernels both call them.
 """
@@ -43,8 +42,7 @@ def floored(log_w: tl.tensor) -> tl.tensor:
 @triton.jit
 def block(i: tl.tensor, half: tl.tensor) -> tl.tuple:
     """The band of token i's own block."""
-    size = tl.maximum(half, 1)
-    return i & -size, i | (size - 1)
+    return i & -half, i | (half - 1)
 
 
 @triton.jit

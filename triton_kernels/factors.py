@@ -29,4 +29,4 @@ def level_factors(log_w: tl.tensor, half: tl.tensor, query: tl.tensor, OPERAND: 
     """Each token's factor at one level of a harsh chunk, with its own decay and without. At most 1."""
     log_w = floored(log_w)
     between = sum_rows(*beside(tl.arange(0, log_w.shape[0]), half, query), log_w, OPERAND)
-    return exp(between + tl.where(half > 0, log_w, 0.0)), exp(between)
+    return exp(between + log_w), exp(between)

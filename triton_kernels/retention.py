@@ -16,13 +16,7 @@ import triton.language as tl
 
 from .decay import exp, floored
 from .packing import carries_state, document, reads_state, writes_state
-from .tiles import Rows, band, block_columns, chunk_rows, dot, load, load_state, store, store_state
-
-
-@triton.constexpr_function
-def whole(width: int) -> int:
-    """The block that holds a whole width."""
-    return max(32, 1 << (width - 1).bit_length())
+from .tiles import Rows, band, block_columns, chunk_rows, dot, fine_dot, load, load_state, store, store_state
 
 
 @triton.jit
@@ -48,28 +42,55 @@ def _powers(log_gamma: tl.tensor, p: tl.tensor, n: tl.tensor, word: tl.tensor, R
 
 
 @triton.jit
-def _scan(
+def _block(
+    place: tl.tensor, K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr
+) -> tl.tuple:
+    """The head, the number of the block of K, and the columns of one block of a state."""
+    place, values = place // tl.cdiv(V, BLOCK_V), block_columns(place % tl.cdiv(V, BLOCK_V), BLOCK_V, V)
+    share = place % tl.cdiv(K, BLOCK_K)
+    return place // tl.cdiv(K, BLOCK_K), share, block_columns(share, BLOCK_K, K), values
+
+
+@triton.jit
+def _shares(tokens: Rows, share: tl.tensor, count: tl.tensor) -> Rows:
+    """The same tokens in an array [batch, T, H, count, V]."""
+    return Rows(tokens.first * count + share, tokens.offsets * count, tokens.loaded, tokens.stored)
+
+
+@triton.jit
+def _either(ptrs: tl.tuple | None, second: tl.tensor) -> tl.tensor | None:
+    return None if ptrs is None else tl.where(second, ptrs[-1], ptrs[0])
+
+
+@triton.jit
+def retention_scan(
     input_ptrs: tl.tuple,  # q, k, v, and each head's log_gamma and scale
+    twin_ptrs: tl.tuple | None,  # q, k and v of a second scan, with the same shapes and dtypes
     packing_ptr: tl.tensor | None,
-    first_ptr: tl.tensor | None,  # the state to start from
-    last_ptr: tl.tensor | None,
-    out_ptr: tl.tensor,
-    head: tl.tensor,
-    block: tl.tensor,
+    first_ptrs: tl.tuple | None,  # the state that each scan starts from
+    last_ptrs: tl.tuple | None,
+    out_ptrs: tl.tuple,  # [batch, T, H, blocks of K, V]: each block's share
     T: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
     OPERAND: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    """Walk one head and one block of V through time."""
+    """Walk one block of one head's state through time. Twins run side by side, and share their reads in the cache."""
     q_ptr, k_ptr, v_ptr, log_gamma_ptr, scale_ptr = input_ptrs
-    keys, values, chunks = block_columns(0, whole(K), K), block_columns(block, BLOCK, V), tl.cdiv(T, CHUNK)
+    place, second = tl.program_id(0) // len(out_ptrs), tl.program_id(0) % len(out_ptrs) == 1
+    if twin_ptrs is not None:
+        if second:
+            q_ptr, k_ptr, v_ptr = twin_ptrs
+    (head, share, keys, values), chunks = _block(place, K, V, BLOCK_K, BLOCK_V), tl.cdiv(T, CHUNK)
     log_gamma, scale = floored(tl.load(log_gamma_ptr + head)), tl.load(scale_ptr + head)
-    S = load_state(first_ptr, head, keys, values)
+    # The state is kept transposed, on the left of its products, where the tensor cores read it from registers.
+    S, out_ptr = load_state(_either(first_ptrs, second), head, keys, values).T, _either(out_ptrs, second)
+    tl.assume(chunks > 0)
     for step in range(chunks):
         chunk = chunks - 1 - step if REVERSE else step
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
@@ -78,126 +99,11 @@ def _scan(
         p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
         entering, leaving, D, decay = _powers(log_gamma, p, n, word, REVERSE)
         reading, writing = (leaving, scale * entering) if REVERSE else (scale * entering, leaving)
-        store(out_ptr, tokens, values, dot(dot(q, k.T) * (scale * D), v, dot(q, S.to(OPERAND)) * reading))
-        S = dot(k.T, (v * writing).to(OPERAND), decay * S)
-    store_state(last_ptr, head, keys, values, S)
-
-
-@triton.jit
-def retention_forward(
-    input_ptrs: tl.tuple,  # q, k, v, and each head's log_gamma and scale
-    packing_ptr: tl.tensor | None,
-    initial_ptr: tl.tensor | None,
-    final_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    T: tl.tensor,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    CHUNK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    OPERAND: tl.constexpr,
-) -> None:
-    head, block = tl.program_id(0) // tl.cdiv(V, BLOCK_V), tl.program_id(0) % tl.cdiv(V, BLOCK_V)
-    _scan(
-        input_ptrs,
-        packing_ptr,
-        initial_ptr,
-        final_ptr,
-        out_ptr,
-        head,
-        block,
-        T,
-        H,
-        K,
-        V,
-        CHUNK,
-        BLOCK_V,
-        OPERAND,
-        False,
-    )
-
-
-@triton.jit
-def retention_backward(
-    input_ptrs: tl.tuple,  # q, k, v, and each head's log_gamma and scale
-    packing_ptr: tl.tensor | None,
-    dout_ptr: tl.tensor,
-    tr_initial_ptr: tl.tensor | None,
-    tr_dfinal_ptr: tl.tensor | None,
-    dfinal_ptr: tl.tensor | None,
-    dinitial_ptr: tl.tensor | None,
-    gradient_ptrs: tl.tuple,  # dq, dk, dv
-    T: tl.tensor,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    CHUNK: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
-    OPERAND: tl.constexpr,
-) -> None:
-    """All three scans at once. Those of dk and dv read q and dout at the same time, so one finds them in the cache."""
-    q, k, v, log_gamma, scale = input_ptrs
-    dq, dk, dv = gradient_ptrs
-    key_blocks = tl.cdiv(K, BLOCK_K)
-    scans = 2 * key_blocks + tl.cdiv(V, BLOCK_V)
-    head, n = tl.program_id(0) // scans, tl.program_id(0) % scans
-    if n < key_blocks:
-        _scan(
-            (dout_ptr, v, k, log_gamma, scale),
-            packing_ptr,
-            tr_initial_ptr,
-            None,
-            dq,
-            head,
-            n,
-            T,
-            H,
-            V,
-            K,
-            CHUNK,
-            BLOCK_K,
-            OPERAND,
-            False,
-        )
-    elif n < 2 * key_blocks:
-        _scan(
-            (v, dout_ptr, q, log_gamma, scale),
-            packing_ptr,
-            tr_dfinal_ptr,
-            None,
-            dk,
-            head,
-            n - key_blocks,
-            T,
-            H,
-            V,
-            K,
-            CHUNK,
-            BLOCK_K,
-            OPERAND,
-            True,
-        )
-    else:
-        _scan(
-            (k, q, dout_ptr, log_gamma, scale),
-            packing_ptr,
-            dfinal_ptr,
-            dinitial_ptr,
-            dv,
-            head,
-            n - 2 * key_blocks,
-            T,
-            H,
-            K,
-            V,
-            CHUNK,
-            BLOCK_V,
-            OPERAND,
-            True,
-        )
+        P = (dot(q, k.T) * (scale * D)).to(OPERAND)
+        out = dot(v.T, P.T, dot(S, q.T) * reading.T)
+        store(out_ptr, _shares(tokens, share, tl.cdiv(K, BLOCK_K)), values, out.T)
+        S = dot(v.T * writing.T, k, decay * S)
+    store_state(_either(last_ptrs, second), head, keys, values, S.T)
 
 
 @triton.jit
@@ -213,32 +119,33 @@ def retention_head_gradients(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    BLOCK_K: tl.constexpr,  # at least K
+    BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> None:
     """The scan again, carrying the state's derivative in log_gamma, where each term is weighted by its distance.
 
-    Summing q dq - k dk over time would give the same, but only after cancellations that grow with T.
+    Summing q dq - k dk over time would give the same, but only after cancellations that grow with T. Even
+    so, a head's terms can add up to nearly 0, which would magnify the rounding of plain products.
     """
     q_ptr, k_ptr, v_ptr, log_gamma_ptr, scale_ptr = input_ptrs
-    head, keys = tl.program_id(0) // tl.cdiv(V, BLOCK_V), block_columns(0, BLOCK_K, K)
-    values = block_columns(tl.program_id(0) % tl.cdiv(V, BLOCK_V), BLOCK_V, V)
+    head, _, keys, values = _block(tl.program_id(0), K, V, BLOCK_K, BLOCK_V)
     log_gamma, S = floored(tl.load(log_gamma_ptr + head)), load_state(initial_ptr, head, keys, values)
     tangent, dlog_gamma, dscale = tl.zeros_like(S), 0.0, 0.0
     for chunk in range(tl.cdiv(T, CHUNK)):
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
-        q, k = load(q_ptr, tokens, keys).to(OPERAND), load(k_ptr, tokens, keys).to(OPERAND)
-        v, dO = load(v_ptr, tokens, values).to(OPERAND), load(dout_ptr, tokens, values).to(OPERAND)
+        q, k = load(q_ptr, tokens, keys), load(k_ptr, tokens, keys)
+        v, dO = load(v_ptr, tokens, values), load(dout_ptr, tokens, values)
         p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
         entering, leaving, D, decay = _powers(log_gamma, p, n, word, False)
-        pairs, from_state = dot(q, k.T) * D * dot(dO, v.T), tl.sum(dot(q, S.to(OPERAND)) * entering * dO, 1)
-        from_tangent = tl.sum(dot(q, tangent.to(OPERAND)) * entering * dO, 1)
+        pairs = fine_dot(q, k.T, OPERAND) * D * fine_dot(dO, v.T, OPERAND)
+        from_state = tl.sum(fine_dot(q, S, OPERAND) * entering * dO, 1)
+        from_tangent = tl.sum(fine_dot(q, tangent, OPERAND) * entering * dO, 1)
         # Scalar sums: Triton 3.9 crashes on vectors that are reduced and accumulated in a loop like this.
         dscale += tl.sum(tl.sum(pairs, 1) + from_state)
         dlog_gamma += tl.sum(tl.sum(pairs * (p[:, None] - p[None, :]), 1) + p * from_state + from_tangent)
-        tangent = dot(k.T, (v * leaving * (n - p)[:, None]).to(OPERAND), decay * (tangent + n * S))
-        S = dot(k.T, (v * leaving).to(OPERAND), decay * S)
+        tangent = fine_dot(k.T, v * leaving * (n - p)[:, None], OPERAND, decay * (tangent + n * S))
+        S = fine_dot(k.T, v * leaving, OPERAND, decay * S)
     through_state = tl.sum(tangent * load_state(dfinal_ptr, head, keys, values))
     tl.store(gradient_ptrs[0] + tl.program_id(0), tl.load(scale_ptr + head) * dlog_gamma + through_state)
     tl.store(gradient_ptrs[1] + tl.program_id(0), dscale)

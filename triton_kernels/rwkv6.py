@@ -2,20 +2,18 @@
 
     S_t = diag(exp(log_w_t)) S_{t-1} + k_t v_t'        out_t = r_t' (S_{t-1} + diag(u) k_t v_t')
 
-Trained decays are unbounded, so every chunk takes the harsh form of decay.py. With R the queries decayed from the
+Trained decays are unbounded, so every chunk takes the harsh form of levels.py. With R the queries decayed from the
 chunk's start, K the keys decayed to its end, g its whole log decay, and P its scores with r' diag(u) k on the diagonal:
 
     O  = R S + P V              dV = K dS+ + P' dO
     S+ = exp(g) S + K' V        dS = exp(g) dS+ + R' dO
-
-At each level a token is either a query or a key. So one matrix X holds both, and X X' holds that level's scores.
 """
 
 import triton
 import triton.language as tl
 
-from .decay import beside, is_query, levels, sibling
 from .factors import chunk_decay, level_factors
+from .levels import gradients, scores
 from .packing import carries_state, document, reads_state, writes_state
 from .tiles import (
     Columns,
@@ -24,7 +22,6 @@ from .tiles import (
     block_columns,
     chunk_rows,
     dot,
-    in_band,
     load,
     load_state,
     load_vector,
@@ -34,7 +31,6 @@ from .tiles import (
     store,
     store_state,
     store_vector,
-    sum_rows,
 )
 from .wide import Wide, contract, inner
 
@@ -44,23 +40,6 @@ def _load_keys(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, head: tl.tenso
     r_ptr, log_w_ptr, k_ptr, _, u_ptr = input_ptrs
     r, log_w, k = load(r_ptr, tokens, keys), load(log_w_ptr, tokens, keys), load(k_ptr, tokens, keys)
     return r, log_w, k, load_vector(u_ptr, head, keys)[None, :]
-
-
-@triton.jit
-def _state_factors(log_w: tl.tensor, word: tl.tensor, OPERAND: tl.constexpr) -> tl.tuple:
-    """The decay from the incoming state to each query, from each key to the outgoing state, and between the states."""
-    CHUNK: tl.constexpr = word.shape[0]
-    entering = rows_where(reads_state(word), level_factors(log_w, CHUNK, True, OPERAND)[1])
-    leaving = rows_where(writes_state(word, CHUNK), level_factors(log_w, CHUNK, False, OPERAND)[1])
-    return entering, leaving, chunk_decay(log_w) * carries_state(word)
-
-
-@triton.jit
-def _level(r: tl.tensor, log_w: tl.tensor, k: tl.tensor, half: tl.tensor, OPERAND: tl.constexpr) -> tl.tuple:
-    """X, and the factor in it."""
-    query = is_query(tl.arange(0, r.shape[0]), half)
-    factor = level_factors(log_w, half, query, OPERAND)[1]
-    return (tl.where(query[:, None], r, k) * factor).to(OPERAND), factor
 
 
 @triton.jit
@@ -96,18 +75,16 @@ def rwkv6_scan(
             span, border = head * tl.cdiv(T, SPAN) + chunk * CHUNK // SPAN, (chunk + REVERSE) * CHUNK
             save_state(states_ptr, rounded, span, keys, values, (step == 0) | (border % SPAN == 0))
 
-        P = tl.where(in_band(i, i), tl.sum(u * r * k, 1)[:, None], 0.0)
-        for level in tl.range(levels(CHUNK), disable_licm=True):
-            X = _level(r, log_w, k, 1 << level, OPERAND)[0]
-            P = tl.where(in_band(*sibling(i, 1 << level)), dot(X, X.T), P)
-        entering, leaving, decay = _state_factors(log_w, word, OPERAND)
+        P = scores((r,), (k,), log_w, (tl.sum(u * r * k, 1),), OPERAND)[0]
+        R = rows_where(reads_state(word), r * level_factors(log_w, CHUNK, True, OPERAND)[1])
+        Kd = rows_where(writes_state(word, CHUNK), k * level_factors(log_w, CHUNK, False, OPERAND)[1])
         first, last = document(word)
         if REVERSE:
-            P, reader, writer = band(P, i, last), k * leaving, r * entering
+            P, reader, writer = band(P, i, last), Kd, R
         else:
-            P, reader, writer = band(P, first, i), r * entering, k * leaving
+            P, reader, writer = band(P, first, i), R, Kd
         store(out_ptr, tokens, values, dot(P, v, dot(reader, rounded)))
-        S = dot(writer.to(OPERAND).T, v, decay[:, None] * S)
+        S = dot(writer.to(OPERAND).T, v, (chunk_decay(log_w) * carries_state(word))[:, None] * S)
     store_state(last_ptr, head, keys, values, S)
 
 
@@ -137,19 +114,14 @@ def rwkv6_gradients(
     S, dS = Wide(saved_ptrs[0], state_rows, values), Wide(saved_ptrs[1], state_rows, values)
     v, dO = Wide(input_ptrs[3], tokens, values), Wide(dout_ptr, tokens, values)
 
-    entering, leaving, decay = _state_factors(log_w, word, OPERAND)
-    dr, dk = contract(dO, S, OPERAND) * entering, contract(v, dS, OPERAND) * leaving
-    dlog_w = sum_rows(i + 1, None, r * dr, OPERAND) + sum_rows(None, i - 1, k * dk, OPERAND)
-    dlog_w += (decay * inner(S, dS))[None, :]
-
     first, last = document(word)
+    dR, dK = (
+        rows_where(reads_state(word), contract(dO, S, OPERAND)),
+        rows_where(writes_state(word, CHUNK), contract(v, dS, OPERAND)),
+    )
     dP = (band(contract(dO, v, OPERAND), first, i - 1) + band(contract(v, dO, OPERAND), i + 1, last)).to(OPERAND)
-    for level in tl.range(levels(CHUNK), disable_licm=True):
-        half = 1 << level
-        X, factor = _level(r, log_w, k, half, OPERAND)
-        dX, query = dot(band(dP, *sibling(i, half)), X), is_query(i, half)
-        dr, dk = dr + rows_where(query, dX * factor), dk + rows_where(~query, dX * factor)
-        dlog_w += sum_rows(*beside(i, half, ~query), X * dX, OPERAND)
+    (dr,), (dk,), dlog_w = gradients((r,), (k,), log_w, (dR,), (dK,), (dP,), OPERAND)
+    dlog_w += (chunk_decay(log_w) * carries_state(word) * inner(S, dS))[None, :]
 
     dbonus = inner(dO, v)[:, None]
     store(dr_ptr, tokens, keys, dr + dbonus * u * k)

@@ -21,8 +21,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .decay import is_query, levels, sibling
+from .decay import exp
 from .factors import chunk_decay, is_harsh, level_factors
+from .levels import scores
 from .packing import carries_state, document, reads_state, writes_state
 from .tiles import (
     Columns,
@@ -31,7 +32,6 @@ from .tiles import (
     block_columns,
     chunk_rows,
     dot,
-    in_band,
     load,
     load_state,
     matrix_rows,
@@ -75,11 +75,6 @@ def decayed(
 
 
 @triton.jit
-def _scores(R: tl.tensor, A: tl.tensor, K: tl.tensor, B: tl.tensor) -> tl.tuple:
-    return dot(A, B.T).to(A.dtype), dot(A, K.T).to(A.dtype), dot(R, B.T).to(A.dtype), dot(R, K.T).to(A.dtype)
-
-
-@triton.jit
 def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tensor, OPERAND: tl.constexpr) -> Chunk:
     CHUNK: tl.constexpr = word.shape[0]
     i, log_w, raw = tl.arange(0, CHUNK), load(input_ptrs[1], tokens, keys), load_keys(input_ptrs, tokens, keys)
@@ -90,15 +85,19 @@ def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tens
     else:
         key_factor = 1 / own
     R, A, K, B = decayed(raw, own, factor, key_factor, OPERAND)
-    ab, ak, rb, rk = _scores(R, A, K, B)
-    # A harsh chunk replaces every score, level by level. Loading again takes fewer registers than keeping.
-    for level in tl.range(tl.where(harsh, levels(CHUNK) + 1, 0), disable_licm=True):
-        half = CHUNK // 2 >> level
-        own, factor = level_factors(load(input_ptrs[1], tokens, keys), half, is_query(i, half), OPERAND)
-        scores = _scores(*decayed(load_keys(input_ptrs, tokens, keys), own, factor, factor, OPERAND))
-        paired = in_band(*sibling(i, half))
-        ab, ak = tl.where(paired, scores[0], ab), tl.where(paired, scores[1], ak)
-        rb, rk = tl.where(paired, scores[2], rb), tl.where(paired, scores[3], rk)
+    if harsh:
+        # Loading again takes fewer registers than keeping.
+        (r, a, k, b), log_w = load_keys(input_ptrs, tokens, keys), load(input_ptrs[1], tokens, keys)
+        r, none = r.to(tl.float32), tl.zeros([CHUNK], tl.float32)
+        diagonals = tl.sum(r * k, 1), tl.sum(r * b, 1), none, none
+        rk, rb, ak, ab = scores((r * exp(log_w.to(tl.float32)), a), (k, b), log_w, diagonals, OPERAND)
+    else:
+        rk, rb, ak, ab = (
+            dot(R, K.T).to(OPERAND),
+            dot(R, B.T).to(OPERAND),
+            dot(A, K.T).to(OPERAND),
+            dot(A, B.T).to(OPERAND),
+        )
     first, reads, writes = document(word)[0], reads_state(word), writes_state(word, CHUNK)
     return Chunk(
         rows_where(reads, R),

@@ -6,14 +6,15 @@
     dlog_w_t = sum_v(S dS) - (A dA)_t - sum over i < t of (R dR + A dA - K dK - B dB)_i
 
 The terms of dlog_w nearly cancel, so all are formed from the very operands, as rounded, of the matrix products.
-A harsh chunk needs no such terms: each factor of decay.py passes its gradient to the tokens that it spans.
+A harsh chunk needs no such terms: see levels.py.
 """
 
 import triton
 import triton.language as tl
 
-from .decay import beside, exp, is_query, levels, sibling
-from .factors import chunk_decay, is_harsh, level_factors, running_sum
+from .decay import exp
+from .factors import chunk_decay, is_harsh, running_sum
+from .levels import gradients
 from .packing import carries_state, document, reads_state, writes_state
 from .rwkv7 import decayed, load_keys
 from .tiles import band, block_columns, chunk_rows, dot, load, matrix_rows, rows_where, store, sum_rows
@@ -67,26 +68,14 @@ def rwkv7_gradients(
     through *= decay * carries_state(word)  # what every token's decay gains from the state that passes through
 
     if is_harsh(log_w):
-        own, factor = level_factors(log_w, CHUNK, True, OPERAND)
-        leaving = level_factors(log_w, CHUNK, False, OPERAND)[1]
-        dr, drk, drb = _terms(dO, S, v, U, word, "r")
-        da, dak, dab = _terms(dX, S, v, U, word, "a")
-        dk, db = _terms(v, dS, dO, dX, word, "key")[0] * leaving, _terms(U, dS, dO, dX, word, "key")[0] * leaving
-        dr, da = dr * own, da * factor
-        r, a, k, b = load_keys(input_ptrs, tokens, keys)
-        dlog_w = through[None, :] + r * dr + sum_rows(i + 1, None, r * dr + a * da, OPERAND)
-        dlog_w += sum_rows(None, i - 1, k * dk + b * db, OPERAND)
-        for level in tl.range(levels(CHUNK) + 1, disable_licm=True):
-            half = CHUNK // 2 >> level
-            own, factor = level_factors(log_w, half, is_query(i, half), OPERAND)
-            R, A, Kd, B = decayed(load_keys(input_ptrs, tokens, keys), own, factor, factor, OPERAND)
-            pairs = sibling(i, half)
-            rk, rb, ak, ab = band(drk, *pairs), band(drb, *pairs), band(dak, *pairs), band(dab, *pairs)
-            dR, dA = dot(rb, B, dot(rk, Kd)), dot(ab, B, dot(ak, Kd))
-            dK, dB = dot(ak.T, A, dot(rk.T, R)), dot(ab.T, A, dot(rb.T, R))
-            dr, da, dk, db = dr + dR * own, da + dA * factor, dk + dK * factor, db + dB * factor
-            spanned = sum_rows(*beside(i, half, ~is_query(i, half)), R * dR + A * dA + Kd * dK + B * dB, OPERAND)
-            dlog_w += spanned + tl.where(half > 0, R * dR, 0.0)
+        (dR, rk, rb), (dA, ak, ab) = _terms(dO, S, v, U, word, "r"), _terms(dX, S, v, U, word, "a")
+        (dK, kr, ka), (dB, br, ba) = _terms(v, dS, dO, dX, word, "key"), _terms(U, dS, dO, dX, word, "key")
+        (r, a, k, b), w = load_keys(input_ptrs, tokens, keys), exp(log_w.to(tl.float32))
+        dP = rk + kr, rb + ka, ak + br, ab + ba
+        (drw, da), (dk, db), dlog_w = gradients((r * w, a), (k, b), log_w, (dR, dA), (dK, dB), dP, OPERAND)
+        dlog_w += through[None, :] + r * w * drw
+        own_k, own_b = inner(dO, v)[:, None], inner(dO, U)[:, None]
+        dr, dk, db = drw * w + own_k * k + own_b * b, dk + own_k * r, db + own_b * r
         for n in tl.static_range(4):
             store((dr_ptr, da_ptr, dk_ptr, db_ptr)[n], tokens, keys, (dr, da, dk, db)[n])
     else:

@@ -37,8 +37,9 @@ def load(ptr: tl.tensor, rows: Rows, columns: Columns) -> tl.tensor:
 
 @triton.jit
 def store(ptr: tl.tensor, rows: Rows, columns: Columns, x: tl.tensor) -> None:
+    """No kernel reads what it stores, so the cache may drop it first."""
     inside = rows.stored[:, None] & (columns.places < columns.width)[None, :]
-    tl.store(_pointers(ptr, rows, columns), x.to(ptr.dtype.element_ty), inside)
+    tl.store(_pointers(ptr, rows, columns), x.to(ptr.dtype.element_ty), inside, cache_modifier=".cs")
 
 
 @triton.jit
@@ -112,6 +113,17 @@ def save_state(
 def dot(x: tl.tensor, y: tl.tensor, total: tl.tensor | None = None) -> tl.tensor:
     """total + x y, with x rounded to y's dtype. float32 operands keep their precision."""
     return tl.dot(x.to(y.dtype), y, total, input_precision="bf16x6")
+
+
+@triton.jit
+def fine_dot(x: tl.tensor, y: tl.tensor, OPERAND: tl.constexpr, total: tl.tensor | None = None) -> tl.tensor:
+    """total + x y, with at least 16 bits of each operand: what rounding takes away gets a product of its own."""
+    total = dot(x, y.to(OPERAND), total)
+    if OPERAND == tl.bfloat16 and x.dtype != OPERAND:
+        total = dot(x.to(tl.float32) - x.to(OPERAND), y.to(OPERAND), total)
+    if OPERAND == tl.bfloat16 and y.dtype != OPERAND:
+        total = dot(x, (y.to(tl.float32) - y.to(OPERAND)).to(OPERAND), total)
+    return total
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def token_shift_backward(
         for m in tl.static_range(M):
             owed += load_vector(dmixed_ptrs[m], row * T + after, channels, shifts) * mix[m]
 
-    for t in range(stop - 1, first - 1, -1):
+    for t in tl.range(stop - 1, first - 1, -1, num_stages=3):
         before = _link(links_ptr, row, t, T, 0)
         unmasked = before != MASKED
         if delta_ptr is None:

@@ -55,18 +55,20 @@ class Launcher:
     packing: Packing | None
     value: int = 3
 
-    def scan(self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers, **more: int) -> Buffers:
-        """A program for each head and block of V."""
-        return self.launch(
-            kernel, blocks, triton.cdiv(self.inputs[self.value].shape[-1], blocks.v), reads, writes, **more
-        )
+    def scan(
+        self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers, copies: int = 1, **more: int
+    ) -> Buffers:
+        """`copies` programs for each block of each head's state."""
+        K, V = self.inputs[0].shape[-1], self.inputs[self.value].shape[-1]
+        programs = copies * triton.cdiv(K, blocks.k) * triton.cdiv(V, blocks.v)
+        return self._launch(kernel, blocks, programs, reads, writes, **more)
 
     def chunks(self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers) -> Buffers:
         """A program for each head, chunk and block of K."""
         _, T, _, K = self.inputs[0].shape
-        return self.launch(kernel, blocks, triton.cdiv(T, blocks.chunk) * triton.cdiv(K, blocks.k), reads, writes)
+        return self._launch(kernel, blocks, triton.cdiv(T, blocks.chunk) * triton.cdiv(K, blocks.k), reads, writes)
 
-    def launch(
+    def _launch(
         self,
         kernel: triton.JITFunction,
         blocks: Blocks,

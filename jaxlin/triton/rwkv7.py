@@ -3,18 +3,15 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import triton
 from jax import ShapeDtypeStruct
 
 from jaxlin.kernels import rwkv7 as scans
 from jaxlin.kernels.hopper import rwkv7_backward, rwkv7_forward
-from jaxlin.kernels.hopper.tiles import SIZE
 from jaxlin.kernels.rwkv7_gradients import rwkv7_gradients
 from jaxlin.packing import Packing
-from jaxlin.triton import transforms
-from jaxlin.triton.launch import Buffers, launch, like
-from jaxlin.triton.packing import words
+from jaxlin.triton import hopper, transforms
+from jaxlin.triton.launch import Buffers, like
 from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config, state_like
 from jaxlin.triton.transforms import Arrays, State
 
@@ -23,12 +20,10 @@ def rwkv7(
     inputs: Arrays, state: State, packing: Packing | None, implementation: str, compute_capability: int
 ) -> tuple[jax.Array, jax.Array]:
     r, log_w, k, v, a, b = inputs
-    dtypes = {x.dtype.name for x in (r, k, v, a, b)}
     K, V = k.shape[-1], v.shape[-1]
     passes: transforms.Passes
-    if (implementation, compute_capability, dtypes, K, V) == ("triton", 90, {"bfloat16"}, SIZE.value, SIZE.value):
-        passes = Hopper()
-        inputs = r, log_w if log_w.dtype == jnp.bfloat16 else log_w.astype(jnp.float32), k, v, a, b
+    if K == V == hopper.TILE and hopper.suits(implementation, compute_capability, r, k, v, a, b):
+        passes, inputs = Hopper(), (r, hopper.readable(log_w), k, v, a, b)
     else:
         passes = Portable(compute_capability, rwkv_config(K, V, operand_dtype(r, k, v, a, b)))
     return transforms.apply(passes, inputs, state, packing)
@@ -40,26 +35,20 @@ class Hopper:
     def forward(
         self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
     ) -> tuple[jax.Array, jax.Array, Arrays]:
-        batch, T, H, K = inputs[0].shape
-        tiles = ShapeDtypeStruct((batch, T + -T % SIZE.value, H, K), jnp.bfloat16)
-        writes = {"final_ptr": state_like(*inputs[2:4]), "outputs": like(inputs[3]) + (tiles,) * 3 * save}
-        written = self._launch(rwkv7_forward.rwkv7_forward, inputs, packing, {"initial_ptr": state}, writes)
+        writes = {
+            "final_ptr": state_like(*inputs[2:4]),
+            "outputs": like(inputs[3]) + (hopper.saved_tiles(inputs),) * 3 * save,
+        }
+        written = hopper.walk(rwkv7_forward.rwkv7_forward, inputs, packing, {"initial_ptr": state}, writes)
         return written["outputs"][0], written["final_ptr"], written["outputs"][1:]
 
     def backward(
         self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: State
     ) -> tuple[Arrays, jax.Array]:
         reads = {"residuals": (dout, *saved), "dfinal_ptr": dstate}
-        writes = {"dinitial_ptr": state_like(*inputs[2:4]), "gradients": like(*inputs)}
-        written = self._launch(rwkv7_backward.rwkv7_backward, inputs, packing, reads, writes)
-        return written["gradients"], written["dinitial_ptr"]
-
-    def _launch(
-        self, kernel: triton.JITFunction, inputs: Arrays, packing: Packing | None, reads: Buffers, writes: Buffers
-    ) -> Buffers:
-        batch, T, H, _ = inputs[0].shape
-        reads = {"inputs": inputs, "packing_ptr": words(packing, SIZE.value), **reads}
-        return launch(kernel, 90, batch * H, reads, writes, chunks=triton.cdiv(T, SIZE.value), H=H)
+        writes = {"dinitial_ptr": state_like(*inputs[2:4]), "results": like(*inputs)}
+        written = hopper.walk(rwkv7_backward.rwkv7_backward, inputs, packing, reads, writes)
+        return written["results"], written["dinitial_ptr"]
 
 
 @dataclasses.dataclass(frozen=True)

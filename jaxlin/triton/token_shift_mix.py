@@ -13,8 +13,8 @@ from jaxlin.triton.launch import Buffers, launch, like
 from jaxlin.triton.transforms import Arrays, State
 
 # Tokens a program. The backward kernel writes a share of the gradient of mix for each stretch, so it takes longer ones.
-FORWARD_STRETCH, BACKWARD_STRETCH = 8, 64
-BLOCK = 1024  # channels a program: 16 bytes of bf16 for each thread
+FORWARD_STRETCH, BACKWARD_STRETCH = 2, 64
+BLOCK = 512  # channels a program
 
 
 def token_shift_mix(
@@ -43,13 +43,13 @@ class Portable:
 
     def forward(
         self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
-    ) -> tuple[Arrays, jax.Array, Arrays]:
+    ) -> tuple[Arrays, jax.Array, tuple[State, ...]]:
         writes = {"mixed_ptrs": like(inputs[0]) * inputs[1].shape[1], "last_ptr": _token_like(inputs[0])}
         written = self._launch(token_shift_forward, FORWARD_STRETCH, inputs, packing, {"state_ptr": state}, writes)
         return written["mixed_ptrs"], written["last_ptr"], (state,) if save else ()
 
     def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: Arrays, dstate: State
+        self, inputs: Arrays, packing: Packing | None, saved: tuple[State, ...], dout: Arrays, dstate: State
     ) -> tuple[Arrays, jax.Array]:
         (dx, _, *ddelta), (batch, M, C) = like(*inputs), inputs[1].shape
         shares = jax.ShapeDtypeStruct((batch, triton.cdiv(dx.shape[1], BACKWARD_STRETCH), M, C), jnp.float32)

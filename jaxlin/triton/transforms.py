@@ -27,11 +27,11 @@ class Passes(Protocol):
 
     def forward(
         self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
-    ) -> tuple[Any, jax.Array, Arrays]:
+    ) -> tuple[Any, jax.Array, Any]:
         """The output, the final state and, if `save`, what `backward` needs."""
 
     def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: Any, dstate: State
+        self, inputs: Arrays, packing: Packing | None, saved: Any, dout: Any, dstate: State
     ) -> tuple[Arrays, State]:
         """The gradients of the inputs and of the initial state."""
 

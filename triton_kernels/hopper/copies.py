@@ -19,22 +19,40 @@ def chunk_at(chunk: gl.tensor, H: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _state_rows(state_ptr: gl.tensor) -> gl.tensor:
-    return state_ptr + (gl.program_id(0).to(gl.int64) * SIZE + row_index()) * SIZE + first_column()
+def _state_rows(state_ptr: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
+    rows = (gl.program_id(0) // BLOCKS).to(gl.int64) * SIZE + row_index()
+    return state_ptr + (rows * BLOCKS + gl.program_id(0) % BLOCKS) * SIZE + first_column()
 
 
 @gluon.jit
-def load_state(state_ptr: gl.tensor | None) -> gl.tensor:
-    """This program's state, or zeros. `gl.load` would pass it through shared memory, of which there is none to spare."""
+def load_state(state_ptr: gl.tensor | None, BLOCKS: gl.constexpr = 1) -> gl.tensor:
+    """This program's tile of states that are BLOCKS tiles wide, or zeros.
+
+    `gl.load` would pass it through shared memory, of which there is none to spare.
+    """
     if state_ptr is None:
         return zeros()
     else:
-        return gl.inline_asm(ptx.move_floats(True), ("=&f", "l"), [_state_rows(state_ptr)], registers(SIZE, False))
+        rows = _state_rows(state_ptr, BLOCKS)
+        return gl.inline_asm(ptx.move_floats(True), ("=&f", "l"), [rows], registers(SIZE, False))
 
 
 @gluon.jit
-def store_state(state_ptr: gl.tensor, state: gl.tensor) -> None:
-    gl.inline_asm(ptx.move_floats(False), ("f", "l"), [state, _state_rows(state_ptr)])
+def store_state(state_ptr: gl.tensor, state: gl.tensor, BLOCKS: gl.constexpr = 1) -> None:
+    gl.inline_asm(ptx.move_floats(False), ("f", "l"), [state, _state_rows(state_ptr, BLOCKS)])
+
+
+@gluon.jit
+def load_vector(ptr: gl.tensor, n: gl.tensor) -> gl.tensor:
+    """The n-th vector of 32-bit values."""
+    places = ptr + n.to(gl.int64) * SIZE + row_index()
+    return gl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [places], ptr.dtype.element_ty, False, 1)
+
+
+@gluon.jit
+def store_vector(ptr: gl.tensor, n: gl.tensor, x: gl.tensor) -> None:
+    places = ptr + n.to(gl.int64) * SIZE + row_index()
+    gl.inline_asm("st.global.b32 [$0], $2; st.global.b32 [$1], $3;", ("l", "r"), [places, x])
 
 
 @gluon.jit
@@ -82,6 +100,12 @@ def prefetch(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, wanted: gl.tensor)
 def store(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple) -> None:
     """Start to store published tiles, which stay busy until `reclaim`."""
     _copy("store", arrays, tiles, at, 0)
+
+
+@gluon.jit
+def add(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple) -> None:
+    """`store`, adding to what this program has stored there."""
+    _copy("add", arrays, tiles, at, 0)
 
 
 @gluon.jit

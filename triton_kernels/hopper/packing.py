@@ -6,7 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..packing import CHUNK_DELETES, DELETED, document, reads_state, writes_state
-from .tiles import SIZE, Operand, Tile, band, get, load, publish, put, row_index, rows_where, tr
+from .columns import column_index
+from .copies import load_vector
+from .tiles import SIZE, Operand, Tile, band, get, load, publish, put, row_index, rows_where
 
 
 class Words(NamedTuple):
@@ -22,8 +24,7 @@ def load_words(packing_ptr: gl.tensor, chunk: gl.tensor, chunks: gl.tensor, H: g
     """Load these a chunk ahead, to hide the wait. Past either end they repeat."""
     chunk = (gl.program_id(0) // H).to(gl.int64) * chunks + gl.minimum(gl.maximum(chunk, 0), chunks - 1)
     first_ptr = packing_ptr + chunk * SIZE
-    rows = gl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [first_ptr + row_index()], gl.int32, False, 1)
-    return Words(rows, gl.load(first_ptr), gl.load(first_ptr + SIZE - 1))
+    return Words(load_vector(packing_ptr, chunk), gl.load(first_ptr), gl.load(first_ptr + SIZE - 1))
 
 
 @gluon.jit
@@ -65,17 +66,31 @@ def writers(x: Operand, words: Words | None) -> Operand:
 
 
 @gluon.jit
-def tr_readers(x: Tile, words: Words | None) -> Operand:
+def reader_columns(x: Operand, words: Words | None) -> Operand:
+    """`readers`, for x with a column for each token."""
     if words is None:
-        return tr(x)
+        return x
     else:
-        last = gl.where(reads_state(words.first), document(words.first)[1], -1)
-        return band(load(tr(x)), None, row_index() * 0 + last)
+        x, last = _in_registers(x), gl.where(reads_state(words.first), document(words.first)[1], -1)
+        return (
+            gl.where(column_index(x) <= last, x, 0.0)
+            if x.dtype == gl.float32
+            else band(x, None, row_index() * 0 + last)
+        )
 
 
 @gluon.jit
-def tr_writers(x: Tile, words: Words | None) -> Operand:
-    return tr(x) if words is None else band(load(tr(x)), row_index() * 0 + document(words.last)[0], None)
+def writer_columns(x: Operand, words: Words | None) -> Operand:
+    """`writers`, for x with a column for each token."""
+    if words is None:
+        return x
+    else:
+        x, first = _in_registers(x), document(words.last)[0]
+        return (
+            gl.where(column_index(x) >= first, x, 0.0)
+            if x.dtype == gl.float32
+            else band(x, row_index() * 0 + first, None)
+        )
 
 
 @gluon.jit

@@ -68,11 +68,11 @@ def band(width: int, *tests: str) -> str:
 
 
 @gluon.constexpr_function
-def move_matrices(loads: bool, transposed: bool) -> str:
-    """Load or store a warp's 16 rows, 16 columns at a time."""
-    packed, (memory, index, offset) = _operands(16, 3)
+def move_matrices(loads: bool, transposed: bool, blocks: int = 4) -> str:
+    """Load or store 16 rows in each warp, 16 columns at a time."""
+    packed, (memory, index, offset) = _operands(4 * blocks, 3)
     form, lines = f"sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16", []
-    for n in range(4):
+    for n in range(blocks):
         four = _vector(packed[4 * n : 4 * n + 4])
         lines.append(f"add.u32 at, {offset}, {2048 * n};" if transposed else f"xor.b32 at, {offset}, {32 * n};")
         lines.append(f"add.u32 at, at, {memory}; mad.lo.u32 at, {index}, 8192, at;")
@@ -139,16 +139,25 @@ def row_sums(outputs: Operands, inputs: Operands) -> str:
 
 
 @gluon.constexpr_function
+def flip_block(outputs: Operands, inputs: Operands) -> str:
+    (flipped,), (x,) = outputs, inputs
+    return "\n".join(f"movmatrix.sync.aligned.m8n8.trans.b16 {flipped[n]}, {x[m]};" for n, m in enumerate((0, 2, 1, 3)))
+
+
+@gluon.constexpr_function
 def block_product(outputs: Operands, inputs: Operands) -> str:
-    """Each warp's 16 x 16 block of x times its block of y."""
-    (total,), (x, y) = outputs, inputs
-    lines = ["mov.b32 zero, 0;", *(f"movmatrix.sync.aligned.m8n8.trans.b16 y{n}, {y[n]};" for n in range(4))]
-    for n in range(2):
-        lines.append(
-            f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {_vector(total[4 * n : 4 * n + 4])}, {_vector(x)}, "
-            f"{{y{2 * n}, y{2 * n + 1}}}, {_vector(['zero'] * 4)};"
-        )
-    return _scope(".reg .b32 y<4>; .reg .f32 zero;", lines)
+    """A total, plus each warp's 16 x 16 block of x times the transpose of its block of y."""
+    (result,), (x, y, total) = outputs, inputs
+    return "\n".join(
+        f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {_vector(result[4 * n : 4 * n + 4])}, {_vector(x)}, "
+        f"{_vector(y[n::2])}, {_vector(total[4 * n : 4 * n + 4])};"
+        for n in range(2)
+    )
+
+
+@gluon.constexpr_function
+def shuffle(lanes: int) -> str:
+    return f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;"
 
 
 @gluon.constexpr_function
@@ -193,7 +202,7 @@ def _by_one_thread(lines: Iterable[str]) -> str:
 
 @gluon.constexpr_function
 def copy(direction: str, tiles: gl.tuple_type) -> tuple[str, str]:
-    """Start to "load", "store" or "prefetch" a block of each descriptor, with the constraints.
+    """Start to "load", "store", "add" or "prefetch" a block of each descriptor, with the constraints.
 
     A float32 block moves as two halves of 32 columns.
     """
@@ -203,16 +212,19 @@ def copy(direction: str, tiles: gl.tuple_type) -> tuple[str, str]:
     lines = []
     if direction == "load":
         lines.append(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {8192 * sum(halves)};")
+    if direction == "add":  # to what earlier stores have written
+        lines.append("cp.async.bulk.wait_group 0;")
     for descriptor, index, parts in zip(descriptors, indices, halves, strict=True):
         block = f"[{descriptor}, {{column, {token}, {row}}}]"
         instruction = {
-            "load": f"tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [at], {block}, [{barrier}]",
-            "store": f"tensor.3d.global.shared::cta.bulk_group {block}, [at]",
-            "prefetch": f"prefetch.tensor.3d.L2.global {block}",
+            "load": f"async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [at], {block}, [{barrier}]",
+            "store": f"async.bulk.tensor.3d.global.shared::cta.bulk_group {block}, [at]",
+            "add": f"reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group {block}, [at]",
+            "prefetch": f"async.bulk.prefetch.tensor.3d.L2.global {block}",
         }[direction]
         for half in range(parts):
             lines.append(f"mad.lo.u32 at, {index}, {8192 * parts}, {memory}; add.u32 at, at, {8192 * half};")
-            lines.append(f"add.u32 column, {column}, {32 * half}; cp.async.bulk.{instruction};")
-    if direction == "store":
+            lines.append(f"add.u32 column, {column}, {32 * half}; cp.{instruction};")
+    if direction in ("store", "add"):
         lines.append("cp.async.bulk.commit_group;")
     return _by_one_thread(lines), ",".join("l" * count + "r" * (count + 5))

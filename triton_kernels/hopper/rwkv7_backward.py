@@ -10,31 +10,54 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..decay import LOG2E, beside, is_query, sibling
-from ..packing import document
-from .copies import addresses, chunk_at, fetch, load_state, new_barrier, prefetch, reclaim, send, store_state
-from .decay import chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, put_parts, start_sums
-from .packing import Words, carried, delete_masked, load_words, on_from, present, readers, tr_readers, up_to, writers
-from .rwkv7_forward import harsh_scores, mild_operands
+from ..decay import LOG2E
+from .copies import (
+    add,
+    addresses,
+    chunk_at,
+    fetch,
+    load_state,
+    new_barrier,
+    prefetch,
+    reclaim,
+    send,
+    store,
+    store_state,
+)
+from .decay import chunk_decay, is_harsh, log_w_tiles, put_parts, split, start_running_sum
+from .levels import Blocks, gradients, join_chunk
+from .packing import (
+    Words,
+    carried,
+    delete_masked,
+    load_words,
+    on_from,
+    present,
+    reader_columns,
+    readers,
+    up_to,
+    writer_columns,
+    writers,
+)
+from .rwkv7_forward import harsh_operands, harsh_pair, mild_operands
 from .tiles import (
     COLUMNS,
     SIZE,
     TWO_ONES,
     Tile,
     allocate,
-    band,
     done,
+    either,
     filled,
     get,
     load,
     more,
     now,
-    ones,
     pack,
+    product,
     publish,
     put,
     row_index,
-    rows_where,
     start,
     tile,
     tiles,
@@ -58,7 +81,6 @@ class Tiles(NamedTuple):
     D: Tile
     dX: Tile
     Spare: Tile
-    Entering: gl.shared_memory_descriptor  # a vector: what the incoming state adds to dlog_w
 
 
 @gluon.jit
@@ -97,93 +119,71 @@ def start_query_gradient(t: Tiles, y: Tile, scores: gl.tuple, last: gl.tensor, w
 
 
 @gluon.jit
-def harsh_gradient(t: Tiles, n: gl.tensor, dW: gl.tensor, i: gl.tensor, words: Words | None) -> gl.tuple:
-    """dk, db, dr or da, for n = 0 to 3, and dW with its share added. One loop serves all, to compile sooner."""
-    first, last = (i * 0 - 1, i * 0 + SIZE - 1) if words is None else document(words.rows)
-    is_key, is_r = n < 2, n == 2
-    if is_key:
-        x, y, state, p1, p2, q1, q2 = t.K, t.V, t.D, t.dO, t.dX, t.R, t.A
-        low1, low2, high, has_state = i, i + 1, last, last == SIZE - 1
-    else:
-        x, y, state, p1, p2, q1, q2 = t.R, t.dO, t.S, t.V, t.U, t.K, t.B
-        low1, low2, high, has_state = first, first, i - (n - 2), first < 0
-    if n == 1:
-        x, y = t.B, t.U
-    if n == 3:
-        x, y = t.A, t.dX
-    m1, m2 = done(start_scores(y, p1, p2))
-    m1, m2 = band(m1, low1, high), band(m2, low2, high)
-
-    gradient, P, Q = zeros(), t.Spare, t.Inv
-    reclaim()
-    for level in tl.range(8, disable_licm=True):  # the state's level comes first, and has no pairs
-        half = SIZE >> level
-        factor = level_factor(t.W, i, half, is_query(i + gl.where(is_key, 0, SIZE), half))
-        put(Q, get(q2) * factor)
-        r_factor = factor * own_factor(t.W, half)
-        put(P, get(q1) * gl.where(is_key, r_factor, factor))
-        factor = gl.where(is_r, r_factor, factor)
-        publish()
-        z, pairs = start(rows_where(has_state & (level == 0), load(y)), tr(state)), sibling(i, half)
-        z = done((more(band(m2, *pairs), Q, more(band(m1, *pairs), P, z)),))[0] * factor
-        gradient += z
-        put(P, z * get(x))
-        publish()
-        spanned = beside(i, half, is_key)
-        dW = done((more(ones(gl.where(is_r & (half > 0), i, spanned[0]), spanned[1]), P, dW),))[0]
-    return gradient, dW
-
-
-@gluon.jit
 def harsh_chunk(
-    t: Tiles, dstate: gl.tensor, outputs: gl.tuple, at: gl.tuple, i: gl.tensor, words: Words | None
+    t: Tiles, dstate_ptr: gl.tensor, outputs: gl.tuple, at: gl.tuple, i: gl.tensor, words: Words | None
 ) -> gl.tuple:
-    dr, _, dk, dv, da, db = outputs
-    reclaim()
-    put(t.D, dstate)
-    scores = harsh_scores(t.W, (t.R, t.K, t.A, t.B), t.dX, t.Spare, i, True)
-    factor = level_factor(t.W, i, SIZE, False)
-    dV = solve(t, pack(get(t.K) * factor), pack(get(t.B) * factor), (scores[2], scores[3], scores[1]), i, words)
-    dV = pack(done((dV,))[0])
-
-    dstate *= carried(chunk_decay(t.W), words)[:, None]
-    t.Entering.store(gl.sum(get(t.S) * dstate, 1))
-    factor = readers(level_factor(t.W, i, SIZE, True), words)
-    put(t.Inv, get(t.A) * factor)
-    put(t.Spare, get(t.R) * factor * own_factor(t.W, SIZE))
+    """Send all gradients but dlog_w. Return dlog_w, transposed. dS waits in global memory, out of the way."""
+    (dr, _, dk, dv, da, db), raw = outputs, (t.R, t.K, t.A, t.B)
+    (rk, rb, ak), (R, B, A, K) = harsh_operands(t.W, raw, (t.dX, t.Spare), 1)
+    put(tr(t.dX), K)
+    put(tr(t.Spare), B)
     publish()
-    dstate = done((more(tr(t.Inv), t.dX, more(tr(t.Spare), t.dO, dstate)),))[0]
-    send(dv, at, t.Spare, dV)
+    dstate = load_state(dstate_ptr) * carried(chunk_decay(t.W), words)[:, None]
+    dW = gl.sum(get(t.S) * dstate, 1)[:, None] + zeros()
+    dV = solve(t, load(t.dX), load(t.Spare), (rb, rk, ak), i, words)
+    dV, dstate = done((dV, more(reader_columns(A, words), t.dX, more(reader_columns(R, words), t.dO, dstate))))
+    store_state(dstate_ptr, dstate)
+    send(dv, at, t.Inv, dV)
 
-    dW = zeros() + t.Entering.load(COLUMNS)[None, :]
+    # The pairs r k and a b take the states' terms. The pairs r b and a k add to what those have sent.
     for n in tl.range(4, disable_licm=True):
-        gradient, dW = harsh_gradient(t, n, dW, i, words)
-        send(gl.where(n < 2, gl.where(n == 0, dk, db), gl.where(n == 2, dr, da)), at, t.Spare, gradient)
+        is_r, is_k = n % 2 == 0, n % 3 == 0
+        pair, y, z = harsh_pair(t.W, raw, is_r, is_k), either(is_r, t.dO, t.dX), either(is_k, t.V, t.U)
+        levels = join_chunk(pair)[2]
+        reclaim()
+        put(t.Spare, up_to(product(y, tr(z)), i - n % 2, words))
+        publish()
+        dqueries, dkeys = zeros(), zeros()
+        if n < 2:
+            dqueries, dkeys = done((start(t.S, tr(y)), start(t.D, tr(z))))
+        whole = Blocks(reader_columns(dqueries, words), writer_columns(dkeys, words), zeros())
+        dqueries, dkeys, share = gradients(pair, levels, whole, t.Spare)[:3]
+        dW += share
+        gl.barrier()
+        put(tr(t.Inv), dqueries)
+        put(tr(t.Spare), dkeys)
+        publish()
+        targets = gl.where(is_r, dr, da), gl.where(is_k, dk, db)
+        if n < 2:
+            store(targets, (t.Inv, t.Spare), at)
+        else:
+            add(targets, (t.Inv, t.Spare), at)
     reclaim()
-    return dstate, dW
+    return dW
 
 
 @gluon.jit
 def rwkv7_backward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     residuals: gl.tuple,  # descriptors of dout, and of each chunk's S, Inv and U
-    gradients: gl.tuple,  # descriptors of the inputs' gradients
+    results: gl.tuple,  # descriptors of the inputs' gradients
     packing_ptr: gl.tensor | None,
     dfinal_ptr: gl.tensor | None,
     dinitial_ptr: gl.tensor,
     chunks: gl.tensor,
     H: gl.constexpr,
 ) -> None:
-    arrays = addresses(inputs + residuals + gradients, "rwkv7_backward")
+    arrays = addresses(inputs + residuals + results, "rwkv7_backward")
     (r, log_w, k, v, a, b), outputs = arrays[:6], arrays[10:]
     dr, dlog_w, dk, dv, da, db = outputs
     dstate = load_state(dfinal_ptr)
     memory = allocate()
-    Wraw, W = log_w_tiles(memory, inputs[1].dtype)
+    Wraw, W = log_w_tiles(memory, inputs[1].dtype, 0)
     D, Spare, dX, R, K, A, B, V, U, dO, Inv, S = tiles(memory, 2, 12)
     dWout = tile(memory, 2, gl.float32) if inputs[1].dtype == gl.float32 else Spare
+    # What the incoming state adds to dlog_w.
     Entering = gl.allocate_shared_memory(gl.float32, [SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    t = Tiles(W, R, K, A, B, V, U, dO, Inv, S, D, dX, Spare, Entering)
+    t = Tiles(W, R, K, A, B, V, U, dO, Inv, S, D, dX, Spare)
     key_sources, key_tiles, keys_ready = (log_w, r, k, a, b), (Wraw, R, K, A, B), new_barrier()
     value_sources, value_tiles, values_ready = (v,) + arrays[6:10], (V, dO, S, Inv, U), new_barrier()
     fetch(key_sources, key_tiles, chunk_at(chunks - 1, H), keys_ready, True)
@@ -199,14 +199,22 @@ def rwkv7_backward(
         mbarrier.wait(keys_ready, step & 1)
         delete_masked(key_tiles, words)
 
-        if prepare(Wraw, t.W):
+        split(Wraw, W)
+        if is_harsh(W):
             mbarrier.wait(values_ready, step & 1)
             delete_masked((V, dO), words)
-            dstate, dW = harsh_chunk(t, dstate, outputs, at, i, words)
+            reclaim()
+            put(D, dstate)
+            store_state(dinitial_ptr, dstate)
+            dW = harsh_chunk(t, dinitial_ptr, outputs, at, i, words)
+            dstate = load_state(dinitial_ptr)
             fetch(key_sources, key_tiles, earlier, keys_ready, chunk > 0)
             fetch(value_sources, value_tiles, earlier, values_ready, chunk > 0)
+            put(tr(dWout), dW)
+            publish()
+            dW = get(dWout)
         else:
-            G = start_sums(None, i, t.W)
+            G = start_running_sum(i, t.W)
             dstate *= chunk_decay(t.W)[:, None]
             operands = mild_operands(done((G,))[0], t.W, (R, K, A, B))
             for n in gl.static_range(4):
@@ -221,14 +229,16 @@ def rwkv7_backward(
             mbarrier.wait(values_ready, step & 1)
             delete_masked((V, dO), words)
             dV = solve(t, k_packed, b_packed, scores, i, words)
-            dV, dstate = done((dV, more(tr_readers(A, words), dX, more(tr_readers(R, words), dO, dstate))))
+            dV, dstate = done(
+                (dV, more(reader_columns(tr(A), words), dX, more(reader_columns(tr(R), words), dO, dstate)))
+            )
 
             # While one gradient is scaled and sent, the tensor cores form the next one's scores.
             coming_scores = start_scores(V, dO, dX)
             send(dv, at, Inv, dV)
             Entering.store(gl.sum(get(S) * dstate, 1))
             dK = start_key_gradient(t, V, coming_scores, i, words)
-            dK, G = done((dK, start_sums(None, i, t.W)))  # G is recomputed, to save 32 registers
+            dK, G = done((dK, start_running_sum(i, t.W)))  # G is recomputed, to save 32 registers
             coming_scores = start_scores(U, dO, dX)
             growth = gl.exp2(G * -LOG2E)
             dG = now(get(K) * dK)
@@ -240,19 +250,19 @@ def rwkv7_backward(
             dG = now(dG + get(B) * dB)
             send(db, at, D, dB * growth)
             dR = start_query_gradient(t, dO, coming_scores, i, words)
-            dR, G = done((dR, start_sums(None, i, t.W)))
-            coming_scores = start_scores(dX, V, U)
+            dR, G = done((dR, start_running_sum(i, t.W)))
             G *= LOG2E
             dG = now(dG - get(R) * dR)
             reclaim(1)
             send(dr, at, Spare, dR * gl.exp2(G))
+            coming_scores = start_scores(dX, V, U)
             dA = start_query_gradient(t, dX, coming_scores, i - 1, words)
-            factor, a_packed = now(gl.exp2(G - get_parts(t.W) * LOG2E)), load(A)
-            dA = done((dA,))[0]
+            dA, G = done((dA, start_running_sum(i - 1, t.W)))
+            a_packed = load(A)
             fetch(key_sources, key_tiles, earlier, keys_ready, chunk > 0)
             fetch(value_sources, value_tiles, earlier, values_ready, chunk > 0)
             own = unpack(a_packed) * dA
-            send(da, at, dX, dA * factor)
+            send(da, at, dX, dA * gl.exp2(G * LOG2E))
 
             # The terms of dG nearly cancel, so it is summed as a high and a low bf16 part.
             reclaim(1)

@@ -10,16 +10,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..decay import LOG2E, is_query, sibling
+from ..decay import LOG2E
 from .copies import addresses, chunk_at, fetch, load_state, new_barrier, reclaim, send, store, store_state
-from .decay import chunk_decay, get_parts, level_factor, log_w_tiles, own_factor, prepare, start_sums
-from .packing import Words, carried, delete_masked, load_words, readers, tr_writers, up_to
+from .decay import chunk_decay, get_parts, is_harsh, log_w_tiles, split, start_running_sum
+from .levels import Pair, join_chunk, scores
+from .packing import Words, carried, delete_masked, load_words, readers, up_to, writer_columns
 from .tiles import (
+    ROWS,
     SIZE,
-    Tile,
     allocate,
-    band,
     done,
+    either,
     filled,
     get,
     load,
@@ -47,35 +48,27 @@ def mild_operands(G: gl.tensor, W: gl.tuple, raw: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def harsh_scores(W: gl.tuple, raw: gl.tuple, P: Tile, Q: Tile, i: gl.tensor, TRANSPOSED: gl.constexpr) -> gl.tuple:
-    """A B', A K', R B' and R K', or their transposes, level by level through P and Q. Valid where causal."""
+def harsh_pair(W: gl.tuple, raw: gl.tuple, is_r: gl.tensor, is_k: gl.tensor) -> Pair:
+    """r or a, with k or b."""
     r, k, a, b = raw
-    ab, ak, rb, rk = filled(0), filled(0), filled(0), filled(0)
-    for level in tl.range(7, disable_licm=True):
-        half = SIZE // 2 >> level
-        factor = level_factor(W, i, half, is_query(i, half))
-        B, K, A = pack(get(b) * factor), pack(get(k) * factor), pack(get(a) * factor)
-        R = pack(get(r) * factor * own_factor(W, half))
-        put(P, A if TRANSPOSED else B)
-        put(Q, R if TRANSPOSED else K)
-        publish()
-        x, y = (B, K) if TRANSPOSED else (A, R)
-        low, high = sibling(i, half)
-        xp, xq = done((start(x, tr(P)), start(x, tr(Q))))
-        xp, xq = band(xp, low, high), band(xq, low, high)
-        yp, yq = done((start(y, tr(P)), start(y, tr(Q))))
-        yp, yq = band(yp, low, high), band(yq, low, high)
-        ab |= xp
-        ak |= yp if TRANSPOSED else xq
-        rb |= xq if TRANSPOSED else yp
-        rk |= yq
-    return ab, ak, rb, rk
+    return Pair(either(is_r, r, a), either(is_k, k, b), W, gl.full([SIZE], 1.0, gl.float32, ROWS), is_r)
 
 
 @gluon.jit
-def put_causal(tiles: gl.tuple, scores: gl.tuple, last: gl.tensor, words: Words | None) -> None:
+def harsh_operands(W: gl.tuple, raw: gl.tuple, scratch: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
+    """The mirrored scores A B', R K', R B' and A K' from the FIRST on, and the transposes of R, B, A and K."""
+    found, operands = (filled(0), filled(0), filled(0), filled(0)), (filled(0), filled(0), filled(0), filled(0))
+    for n in tl.range(FIRST, 4, disable_licm=True):
+        pair = harsh_pair(W, raw, (n == 1) | (n == 2), n % 2 == 1)
+        queries, keys, levels, shares = join_chunk(pair)
+        found, operands = found[1:] + (scores(levels, shares, *scratch),), operands[2:] + (queries, keys)
+    return found[FIRST:], operands
+
+
+@gluon.jit
+def put_causal(tiles: gl.tuple, found: gl.tuple, last: gl.tensor, words: Words | None) -> None:
     for n in gl.static_range(len(tiles)):
-        put(tiles[n], up_to(scores[n], last, words))
+        put(tiles[n], up_to(found[n], last, words))
 
 
 @gluon.jit
@@ -92,7 +85,7 @@ def rwkv7_forward(
     r, log_w, k, v, a, b, out = arrays[:7]
     state = load_state(initial_ptr)
     memory = allocate()
-    Wraw, W = log_w_tiles(memory, inputs[1].dtype)
+    Wraw, W = log_w_tiles(memory, inputs[1].dtype, 0)
     raw = tiles(memory, 2, 4)
     V, K, B, S, Inv, L, X, U = tiles(memory, 6, 8)
     key_sources, key_tiles = (log_w, r, k, a, b), (Wraw,) + raw
@@ -109,22 +102,24 @@ def rwkv7_forward(
         mbarrier.wait(keys_ready, chunk & 1)
         delete_masked(key_tiles, words)
 
-        harsh = prepare(Wraw, W)
+        split(Wraw, W)
+        harsh = is_harsh(W)
         reclaim(1)
         put(S, state)
         if harsh:
-            scores = harsh_scores(W, raw, B, K, i, False)
+            store_state(final_ptr, state)  # out of the way
+            (ab, rk, rb, ak), operands = harsh_operands(W, raw, (B, K), 0)
             reclaim()
-            put_causal((L, X), scores[:2], i - 1, words)
-            put_causal((U, Inv), scores[2:], i, words)
-            decay, factor = chunk_decay(W), level_factor(W, i, SIZE, False)
-            put(K, get(raw[1]) * factor)
-            put(B, get(raw[3]) * factor)
-            factor = level_factor(W, i, SIZE, True)
-            R, A = pack(get(raw[0]) * factor * own_factor(W, SIZE)), pack(get(raw[2]) * factor)
+            put_causal((L, X), (ab, ak), i - 1, words)
+            put_causal((U, Inv), (rb, rk), i, words)
+            for n in gl.static_range(4):
+                put(tr((raw[0], B, raw[2], K)[n]), operands[n])
+            publish()
+            R, A, decay = load(raw[0]), load(raw[2]), chunk_decay(W)
+            state = load_state(final_ptr)
             fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < chunks)
         else:
-            G = start_sums(None, i, W)
+            G = start_running_sum(i, W)
             decay = chunk_decay(W)
             R, k_packed, A, b_packed = mild_operands(done((G,))[0], W, raw)
             put(K, k_packed)
@@ -140,12 +135,12 @@ def rwkv7_forward(
         mbarrier.wait(v_ready, chunk & 1)
         delete_masked((V,), words)
         x, y = more(X, V, start(readers(A, words), S)), more(Inv, V, start(readers(R, words), S))
-        x, y, state = done((x, y, more(tr_writers(K, words), V, state)))
+        x, y, state = done((x, y, more(writer_columns(tr(K), words), V, state)))
         put(X, x)
         rb = load(U)
         put(U, product(invert(L, Inv, i), X))
         publish()
-        y, state = more(rb, U, y), more(tr_writers(B, words), U, state)
+        y, state = more(rb, U, y), more(writer_columns(tr(B), words), U, state)
         if len(outputs) > 1:
             store(arrays[7:], (S, Inv, U), at)
         y, state = done((y, state))

@@ -66,7 +66,7 @@ def allocate() -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def tile(memory: gl.shared_memory_descriptor, N: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16) -> Tile:
+def tile(memory: gl.shared_memory_descriptor, N: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> Tile:
     """Tile N. A float32 tile takes up tile N + 1 too, and N must be even."""
     if DTYPE == gl.float32:
         pairs = memory.reinterpret(DTYPE, [TILES // 2, SIZE, SIZE], shared_layout(32, 2))
@@ -76,16 +76,21 @@ def tile(memory: gl.shared_memory_descriptor, N: gl.constexpr, DTYPE: gl.constex
 
 
 @gluon.jit
-def tiles(memory: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
+def tiles(memory: gl.shared_memory_descriptor, first: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
     result = ()
-    for n in gl.static_range(FIRST, FIRST + COUNT):
-        result += (tile(memory, n),)
+    for n in gl.static_range(COUNT):
+        result += (tile(memory, first + n),)
     return result
 
 
 @gluon.jit
+def either(first: gl.tensor, x: Tile, y: Tile) -> Tile:
+    return Tile(x.memory, gl.where(first, x.index, y.index), x.transposed)
+
+
+@gluon.jit
 def view(x: Tile) -> gl.shared_memory_descriptor:
-    return x.memory.index(x.index)
+    return x.memory.index(x.index).permute((1, 0)) if x.transposed else x.memory.index(x.index)
 
 
 @gluon.jit
@@ -115,9 +120,15 @@ def filled(PAIR: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _as_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+def as_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
     """A vector, ready to broadcast along the rows of `like`."""
     return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def shuffled(x: gl.tensor, LANES: gl.constexpr, PURE: gl.constexpr) -> gl.tensor:
+    """x of the thread whose lane differs from this one's in the bits of LANES."""
+    return gl.inline_asm_elementwise(ptx.shuffle(LANES), "=r,r", [x], x.dtype, PURE, 1)
 
 
 # Between shared memory and registers.
@@ -130,14 +141,17 @@ def pack(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def unpack(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm(ptx.unpack, ("=&f", "r"), [x], registers(SIZE, False))
+    return gl.inline_asm(ptx.unpack, ("=&f", "r"), [x], registers(2 * x.shape[1], False))
 
 
 @gluon.jit
-def _swizzled_offset(TRANSPOSED: gl.constexpr) -> gl.tensor:
-    """Where the 16 bytes start that this thread names in its warp's first `ldmatrix` or `stmatrix`."""
+def swizzled_offset(TRANSPOSED: gl.constexpr, block: gl.tensor | None = None) -> gl.tensor:
+    """Where the 16 bytes start that this thread names in its warp's first `ldmatrix` or `stmatrix`.
+
+    A warp takes its own block of 16 rows, unless all are given one.
+    """
     thread = gl.arange(0, 128, THREADS)
-    warp, lower, right = thread >> 5, thread >> 3 & 1, thread >> 4 & 1
+    warp, lower, right = thread >> 5 if block is None else block, thread >> 3 & 1, thread >> 4 & 1
     row = (thread & 7) + (8 * right if TRANSPOSED else 8 * lower + 16 * warp)
     return 128 * row + 16 * ((2 * warp + lower if TRANSPOSED else right) ^ (thread & 7))
 
@@ -145,7 +159,7 @@ def _swizzled_offset(TRANSPOSED: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def load(source: Tile) -> gl.tensor:
     """A tile, packed."""
-    operands = source.memory, source.index, _swizzled_offset(source.transposed)
+    operands = source.memory, source.index, swizzled_offset(source.transposed)
     return gl.inline_asm(
         ptx.move_matrices(True, source.transposed), ("=&r", "r", "r", "r"), operands, registers(SIZE, True)
     )
@@ -162,8 +176,8 @@ def put(target: Tile, x: gl.tensor) -> None:
     if target.memory.dtype == gl.float32:
         view(target).store(x)
     else:
-        operands = pack(x), target.memory, target.index, _swizzled_offset(False)
-        gl.inline_asm(ptx.move_matrices(False, False), ("r", "r", "r", "r"), operands)
+        operands = pack(x), target.memory, target.index, swizzled_offset(target.transposed)
+        gl.inline_asm(ptx.move_matrices(False, target.transposed), ("r", "r", "r", "r"), operands)
 
 
 @gluon.jit
@@ -229,8 +243,7 @@ def _bound(column: gl.tensor) -> gl.tensor:
     """A column of each row as ptx.band compares it: twice, as a normal bf16 number, less the thread's first."""
     # The next thread holds the same bound. Taking its copy hides from the assembler that masks repeat, so it
     # recomputes each one rather than hold it in 16 registers.
-    column = gl.inline_asm_elementwise("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "=r,r", [column], gl.int32, False, 1)
-    return (column - first_column() + 0x4000) * 0x10001
+    return (shuffled(column, 1, False) - first_column() + 0x4000) * 0x10001
 
 
 @gluon.jit
@@ -248,11 +261,5 @@ def band(x: gl.tensor, low: gl.tensor | None, high: gl.tensor | None) -> gl.tens
 
 
 @gluon.jit
-def ones(low: gl.tensor | None, high: gl.tensor | None) -> gl.tensor:
-    """The 0/1 matrix of a band: a product with it sums those rows."""
-    return band(filled(TWO_ONES), low, high)
-
-
-@gluon.jit
 def rows_where(kept: gl.tensor, x: gl.tensor) -> gl.tensor:
-    return gl.where(_as_column(kept, x), x, 0)
+    return gl.where(as_column(kept, x), x, 0)

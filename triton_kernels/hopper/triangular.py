@@ -5,12 +5,8 @@ from triton.experimental.gluon import language as gl
 
 from ..decay import sibling
 from . import ptx
-from .tiles import TWO_ONES, Tile, band, load, pack, product, publish, put, registers
-
-
-@gluon.jit
-def _block_product(x: gl.tensor, y: gl.tensor) -> gl.tensor:
-    return gl.inline_asm(ptx.block_product, ("=&f", "r", "r"), [x, y], registers(16, False))
+from .blocks import block_ones, flipped, times_flipped
+from .tiles import Tile, band, load, pack, product, publish, put, registers
 
 
 @gluon.jit
@@ -19,11 +15,10 @@ def invert(L: Tile, Inv: Tile, i: gl.tensor) -> gl.tensor:
     lower = load(L)
     # Each warp inverts the 16 x 16 block on its own rows, in registers.
     block = gl.inline_asm(ptx.diagonal_block, ("=&r", "r", "r"), [lower, i // 16], registers(16, True))
-    identity = gl.full(block.shape, TWO_ONES, gl.int32, block.type.layout)
-    inverse = band(identity, i % 16, i % 16) | band(block, i % 16 & -2, None)
+    inverse = band(block_ones(), i % 16, i % 16) | band(block, i % 16 & -2, None)
     for level in gl.static_range(1, 4):
-        coupling = band(_block_product(inverse, block), *sibling(i % 16, 1 << level))
-        inverse |= pack(_block_product(coupling, inverse))
+        coupling = band(times_flipped(inverse, flipped(block)), *sibling(i % 16, 1 << level))
+        inverse |= pack(times_flipped(coupling, flipped(inverse)))
 
     inverse = band(gl.inline_asm(ptx.repeat, ("=&r", "r"), [inverse], lower.type), i & -16, i)
     for level in gl.static_range(4, 6):

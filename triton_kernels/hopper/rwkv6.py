@@ -1,0 +1,175 @@
+"""RWKV6 on Hopper, for bf16 and widths that are multiples of 64. ../rwkv6.py gives the formulas and their letters.
+
+One program is one warpgroup that walks a 64 x 64 block of one head's state through time. The blocks of a wider head
+are independent, and each writes its own share of the results.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from .copies import (
+    addresses,
+    chunk_at,
+    fetch,
+    load_state,
+    load_vector,
+    new_barrier,
+    reclaim,
+    send,
+    store,
+    store_state,
+    store_vector,
+)
+from .decay import chunk_decay, log_w_tiles, split
+from .levels import Blocks, Pair, gradients, join_chunk, scores
+from .packing import carried, delete_masked, load_words, reader_columns, up_to, writer_columns
+from .tiles import SIZE, allocate, done, get, more, pack, publish, put, row_index, start, tile, tiles, tr, zeros
+
+
+@gluon.jit
+def _places(chunk: gl.tensor, H: gl.constexpr, KEYS: gl.constexpr, VALUES: gl.constexpr) -> gl.tuple:
+    """Where this program's chunk is among the keys, the values, the shares of each, and the saved tiles."""
+    row, token, column = chunk_at(chunk, H * KEYS * VALUES)
+    key_block, value_block = column // SIZE // VALUES, column // SIZE % VALUES
+    key, value = key_block * SIZE, (key_block // KEYS * VALUES + value_block) * SIZE
+    key_share, value_share = (row * VALUES + value_block, token, key), (row * KEYS + key_block % KEYS, token, value)
+    return (row, token, key), (row, token, value), key_share, value_share, (row, token, column)
+
+
+@gluon.jit
+def _key_tiles(memory: gl.shared_memory_descriptor, DTYPE: gl.constexpr, step: gl.tensor) -> gl.tuple:
+    """The tiles of log_w, r and k, and `W`. Two sets take turns, so that one fills while the other is read."""
+    first = (step & 1) * 4
+    Wraw, W = log_w_tiles(memory, DTYPE, first)
+    return (Wraw, tile(memory, first + 2), tile(memory, first + 3)), W
+
+
+@gluon.jit
+def rwkv6_forward(
+    inputs: gl.tuple,  # descriptors of r, log_w, k, v
+    outputs: gl.tuple,  # descriptors of the output's shares and, for the backward pass, of each chunk's S and P
+    u_ptr: gl.tensor,
+    packing_ptr: gl.tensor | None,
+    initial_ptr: gl.tensor | None,
+    final_ptr: gl.tensor,
+    chunks: gl.tensor,
+    H: gl.constexpr,
+    KEYS: gl.constexpr,  # blocks of K
+    VALUES: gl.constexpr,  # blocks of V
+) -> None:
+    arrays = addresses(inputs + outputs, "rwkv6_forward")
+    r, log_w, k, v, out = arrays[:5]
+    state, u, memory = load_state(initial_ptr, VALUES), load_vector(u_ptr, gl.program_id(0) // VALUES), allocate()
+    V, S, P, X, Y, Out = tiles(memory, 8, 6)
+    keys_ready, v_ready = new_barrier(), new_barrier()
+    fetch((log_w, r, k), _key_tiles(memory, inputs[1].dtype, 0)[0], _places(0, H, KEYS, VALUES)[0], keys_ready, True)
+    if packing_ptr is not None:
+        coming = load_words(packing_ptr, 0, chunks, H * KEYS * VALUES)
+
+    for chunk in tl.range(chunks, disable_licm=True):
+        (_, values_at, _, out_at, saved_at), words = _places(chunk, H, KEYS, VALUES), None
+        if packing_ptr is not None:
+            words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H * KEYS * VALUES)
+        fetch((v,), (V,), values_at, v_ready, True)
+        mbarrier.wait(keys_ready, chunk & 1)
+        (Wraw, R, K), W = _key_tiles(memory, inputs[1].dtype, chunk)
+        next_tiles, next_at = _key_tiles(memory, inputs[1].dtype, chunk + 1)[0], _places(chunk + 1, H, KEYS, VALUES)[0]
+        fetch((log_w, r, k), next_tiles, next_at, keys_ready, chunk + 1 < chunks)
+        delete_masked((Wraw, R, K), words)
+        split(Wraw, W)
+        queries, keys, levels, shares = join_chunk(Pair(R, K, W, u, False))
+        p = up_to(scores(levels, shares, X, Y), row_index(), words)
+        reclaim()
+        put(X, reader_columns(queries, words))
+        put(S, state)
+        if len(outputs) > 1:
+            put(P, p)
+        publish()
+        if len(outputs) > 1:
+            store(arrays[5:], (S, P), saved_at)
+        state *= carried(chunk_decay(W), words)[:, None]
+        mbarrier.wait(v_ready, chunk & 1)
+        delete_masked((V,), words)
+        y, state = done((more(p, V, start(tr(X), S)), more(writer_columns(keys, words), V, state)))
+        send(out, out_at, Out, y)
+
+    reclaim()
+    store_state(final_ptr, state, VALUES)
+
+
+@gluon.jit
+def rwkv6_backward(
+    inputs: gl.tuple,  # descriptors of r, log_w, k, v
+    residuals: gl.tuple,  # descriptors of dout, and of each chunk's S and P
+    shares: gl.tuple,  # descriptors of the shares of the inputs' gradients
+    u_ptr: gl.tensor,
+    du_ptr: gl.tensor,  # each program's share
+    packing_ptr: gl.tensor | None,
+    dfinal_ptr: gl.tensor | None,
+    dinitial_ptr: gl.tensor,
+    chunks: gl.tensor,
+    H: gl.constexpr,
+    KEYS: gl.constexpr,
+    VALUES: gl.constexpr,
+) -> None:
+    r, log_w, k, v, dout, states, saved_scores, dr, dlog_w, dk, dv = addresses(
+        inputs + residuals + shares, "rwkv6_backward"
+    )
+    dstate, u, memory = load_state(dfinal_ptr, VALUES), load_vector(u_ptr, gl.program_id(0) // VALUES), allocate()
+    du = gl.zeros_like(u)
+    V, dO, S, P, D, X = tiles(memory, 8, 6)
+    keys_ready, values_ready, saved_ready = new_barrier(), new_barrier(), new_barrier()
+    at = _places(chunks - 1, H, KEYS, VALUES)
+    fetch((log_w, r, k), _key_tiles(memory, inputs[1].dtype, 0)[0], at[0], keys_ready, True)
+    fetch((v, dout), (V, dO), at[1], values_ready, True)
+    fetch((states, saved_scores), (S, P), at[4], saved_ready, True)
+    if packing_ptr is not None:
+        coming = load_words(packing_ptr, chunks - 1, chunks, H * KEYS * VALUES)
+
+    for step in tl.range(chunks, disable_licm=True):
+        chunk, words = chunks - 1 - step, None
+        at, earlier = _places(chunk, H, KEYS, VALUES), _places(chunk - 1, H, KEYS, VALUES)
+        if packing_ptr is not None:
+            words, coming = coming, load_words(packing_ptr, chunk - 1, chunks, H * KEYS * VALUES)
+        (Wraw, R, K), W = _key_tiles(memory, inputs[1].dtype, step)
+        mbarrier.wait(keys_ready, step & 1)
+        delete_masked((Wraw, R, K), words)
+        split(Wraw, W)
+        pair = Pair(R, K, W, u, False)
+        queries, keys, levels = join_chunk(pair)[:3]
+
+        reclaim()
+        fetch((log_w, r, k), _key_tiles(memory, inputs[1].dtype, step + 1)[0], earlier[0], keys_ready, chunk > 0)
+        put(D, dstate)
+        put(X, writer_columns(keys, words))
+        publish()
+        dstate *= carried(chunk_decay(W), words)[:, None]
+        mbarrier.wait(saved_ready, step & 1)
+        through = gl.sum(get(S) * dstate, 1)  # what every token's decay gains from the state that passes through
+        mbarrier.wait(values_ready, step & 1)
+        delete_masked((V, dO), words)
+        dV, dP = more(tr(P), dO, start(tr(X), D)), start(dO, tr(V))
+        dV, dP, dstate = done((dV, dP, more(reader_columns(queries, words), dO, dstate)))
+        put(X, up_to(dP, row_index(), words))
+        dV = pack(dV)
+        dq, dkeys = done((start(S, tr(dO)), start(D, tr(V))))
+        send(dv, at[3], D, dV)
+        fetch((v, dout), (V, dO), earlier[1], values_ready, chunk > 0)
+        fetch((states, saved_scores), (S, P), earlier[4], saved_ready, chunk > 0)
+
+        whole = Blocks(reader_columns(dq, words), writer_columns(dkeys, words), through[:, None] + zeros())
+        dR, dK, dW, share = gradients(pair, levels, whole, X)
+        du += gl.convert_layout(share, du.type.layout, assert_trivial=True)
+        gl.barrier()
+        put(tr(R), dR)
+        put(tr(K), dK)
+        put(tr(Wraw), dW)
+        publish()
+        delete_masked((Wraw,), words)
+        store((dr, dlog_w, dk), (R, Wraw, K), at[2])
+
+    reclaim()
+    store_state(dinitial_ptr, dstate, VALUES)
+    store_vector(du_ptr, gl.program_id(0), du)
