@@ -29,10 +29,10 @@ import jaxlin
 def crowded(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, packed=True):
     """Arguments with more heads than a GPU runs at once, and with mild and harsh chunks side by side."""
     rng = np.random.default_rng(8)
-    arrays = harness.sample(op, T=200, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
+    arrays = harness.sample(op, T=300, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
     if "log_w" in arrays:
-        arrays["log_w"][rng.random((6, 200, 3)) < 0.01] = -7
-    return arrays, {"resets": rng.random((6, 200)) < 0.01, "mask": rng.random((6, 200)) < 0.99} if packed else {}
+        arrays["log_w"][rng.random((6, 300, 3)) < 0.01] = -7
+    return arrays, {"resets": rng.random((6, 300)) < 0.01, "mask": rng.random((6, 300)) < 0.99} if packed else {}
 
 
 def assert_right_when_crowded(implementation, arrays, options, states=True):
@@ -138,7 +138,7 @@ def test_more_chunks_than_a_grid_axis_holds(sample, gpu_kernels):
 
 
 @pytest.mark.parametrize(
-    ("op", "on_hopper", "portable"), [("rwkv7", 4, 6.1), ("rwkv6", 2.1, 4.2), ("retention", 0.1, 0.1)]
+    ("op", "on_hopper", "portable"), [("rwkv7", 4, 6.1), ("rwkv6", 2.1, 4.2), ("retention", 0.4, 0.4)]
 )
 def test_memory_beyond_inputs_and_outputs(gpu_kernels, op, on_hopper, portable):
     hopper = gpu_kernels == "triton" and jaxlin.device.compute_capability() == 90
@@ -162,4 +162,4 @@ def test_retention_scans_for_the_gradient_of_its_decay_only_if_that_is_wanted(le
         return {name: x for name, x in jax.grad(loss)(arrays).items() if learned or name != "log_gamma"}
 
     text = jax.jit(gradients).lower(shapes("retention")).compile().as_text()
-    assert text.count(f'custom_call_target="{CUSTOM_CALL_TARGET_NAME}"') == 3 + learned
+    assert text.count(f'custom_call_target="{CUSTOM_CALL_TARGET_NAME}"') == 2 + learned

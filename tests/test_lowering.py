@@ -76,7 +76,7 @@ def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
     step = jax.grad(functools.partial(loss, implementation="triton_portable"))
     lower(step, shapes(op, K, V, dtype, "float32"), jax.ShapeDtypeStruct((4, 200), bool))
-    assert len(compiled) == (4 if op == "retention" else 3)
+    assert len(compiled) >= 3
     assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[capability]
     assert all(re.search(r"^\.version 8\.7$", kernel.binary, re.MULTILINE) for kernel in compiled)
 

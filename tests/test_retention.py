@@ -29,5 +29,11 @@ def test_the_decay_gradient_does_not_drift_with_length(implementation):
     check(implementation, sample("retention", T=4096, K=16, V=16, lead=(), log_gamma=[-0.3, -0.01, -1e-4]))
 
 
+@pytest.mark.parametrize("T", [257, 512, 700])
+def test_the_gradient_of_q_replays_whole_and_ragged_spans(kernels, T):
+    rng = np.random.default_rng(2)
+    check(kernels, sample("retention", T=T, lead=()), resets=rng.random(T) < 0.003, mask=rng.random(T) < 0.9)
+
+
 def test_retnets_real_heads(implementation):
     check(implementation, sample("retention", T=70, K=256, V=428, lead=(), H=1))

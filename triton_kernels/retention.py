@@ -6,9 +6,12 @@ In a chunk, let p count the unmasked tokens up to each one and n all of them, an
 
     O = scale (gamma^p Q S + tril(D Q K') V)        S+ = gamma^n S + (gamma^(n - p) K)' V
 
-The gradients are the same scan on other arguments, so nothing is saved for them:
+The gradients are the same scan on other arguments:
 
-    dq: (dout, v, k) from S'        dk: (v, dout, q) from dS', in reverse        dv: (k, q, dout) from dS, in reverse
+    dv: (k, q, dout) from dS, in reverse        dk: (v, dout, q) from dS', in reverse        dq: (dout, v, k) from S'
+
+They are bound by memory, so they run side by side, and only the first to read a token pays for it. To keep pace with
+the others, dq takes the spans in reverse, and *replays* each from the state that the forward pass saved for it.
 """
 
 import triton
@@ -16,7 +19,22 @@ import triton.language as tl
 
 from .decay import exp, floored
 from .packing import carries_state, document, reads_state, writes_state
-from .tiles import Rows, band, block_columns, chunk_rows, dot, fine_dot, load, load_state, store, store_state
+from .tiles import (
+    Rows,
+    band,
+    block_columns,
+    chunk_rows,
+    dot,
+    fine_dot,
+    load,
+    load_state,
+    matrix_rows,
+    save_state,
+    store,
+    store_state,
+)
+
+SPAN = tl.constexpr(256)  # tokens from one saved state to the next
 
 
 @triton.jit
@@ -31,13 +49,13 @@ def _counts(tokens: Rows, remaining: tl.tensor, PACKED: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def _powers(log_gamma: tl.tensor, p: tl.tensor, n: tl.tensor, word: tl.tensor, REVERSE: tl.constexpr) -> tl.tuple:
+def _powers(log_gamma: tl.tensor, p: tl.tensor, n: tl.tensor, word: tl.tensor, reverse: tl.tensor) -> tl.tuple:
     """gamma to the power of each distance, or 0 across documents: from S, to S+, between tokens, between states."""
     i, (first, last) = tl.arange(0, word.shape[0]), document(word)
     entering = tl.where(reads_state(word), exp(log_gamma * p), 0.0)
     leaving = tl.where(writes_state(word, word.shape[0]), exp(log_gamma * tl.maximum(n - p, 0.0)), 0.0)
     D = exp(log_gamma * tl.abs(p[:, None] - p[None, :]))
-    D = band(D, i, last) if REVERSE else band(D, first, i)
+    D = band(D, tl.where(reverse, i, first), tl.where(reverse, last, i))
     return entering[:, None], leaving[:, None], D, exp(log_gamma * n) * carries_state(word)
 
 
@@ -58,17 +76,24 @@ def _shares(tokens: Rows, share: tl.tensor, count: tl.tensor) -> Rows:
 
 
 @triton.jit
-def _either(ptrs: tl.tuple | None, second: tl.tensor) -> tl.tensor | None:
-    return None if ptrs is None else tl.where(second, ptrs[-1], ptrs[0])
+def _pick(ptrs: tl.tuple | None, n: tl.tensor) -> tl.tensor | None:
+    """The n-th pointer, or the last."""
+    if ptrs is None:
+        return None
+    else:
+        ptr = ptrs[0]
+        for m in tl.static_range(1, len(ptrs)):
+            ptr = tl.where(n >= m, ptrs[m], ptr)
+        return ptr
 
 
 @triton.jit
 def retention_scan(
-    input_ptrs: tl.tuple,  # q, k, v, and each head's log_gamma and scale
-    twin_ptrs: tl.tuple | None,  # q, k and v of a second scan, with the same shapes and dtypes
+    input_ptrs: tl.tuple,  # the q, the k and the v of each scan, and each head's log_gamma and scale
     packing_ptr: tl.tensor | None,
     first_ptrs: tl.tuple | None,  # the state that each scan starts from
-    last_ptrs: tl.tuple | None,
+    last_ptr: tl.tensor | None,  # where the first scan ends
+    states_ptr: tl.tensor | None,  # each span's S: to save, or in reverse for the last scan to replay
     out_ptrs: tl.tuple,  # [batch, T, H, blocks of K, V]: each block's share
     T: tl.tensor,
     H: tl.constexpr,
@@ -80,30 +105,42 @@ def retention_scan(
     OPERAND: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    """Walk one block of one head's state through time. Twins run side by side, and share their reads in the cache."""
-    q_ptr, k_ptr, v_ptr, log_gamma_ptr, scale_ptr = input_ptrs
-    place, second = tl.program_id(0) // len(out_ptrs), tl.program_id(0) % len(out_ptrs) == 1
-    if twin_ptrs is not None:
-        if second:
-            q_ptr, k_ptr, v_ptr = twin_ptrs
-    (head, share, keys, values), chunks = _block(place, K, V, BLOCK_K, BLOCK_V), tl.cdiv(T, CHUNK)
-    log_gamma, scale = floored(tl.load(log_gamma_ptr + head)), tl.load(scale_ptr + head)
+    """Walk one block of one head's state through time, in one of several scans that have the same types."""
+    SCANS: tl.constexpr = len(input_ptrs[0])
+    REPLAY: tl.constexpr = REVERSE and states_ptr is not None
+    scan, chunks, per_span = tl.program_id(0) % SCANS, tl.cdiv(T, CHUNK), SPAN // CHUNK
+    head, share, keys, values = _block(tl.program_id(0) // SCANS, K, V, BLOCK_K, BLOCK_V)
+    q_ptr, k_ptr, v_ptr = _pick(input_ptrs[0], scan), _pick(input_ptrs[1], scan), _pick(input_ptrs[2], scan)
+    log_gamma, scale = floored(tl.load(input_ptrs[3] + head)), tl.load(input_ptrs[4] + head)
+    replays = scan == SCANS - 1 if REPLAY else False
+    reverse = ~replays if REPLAY else REVERSE
     # The state is kept transposed, on the left of its products, where the tensor cores read it from registers.
-    S, out_ptr = load_state(_either(first_ptrs, second), head, keys, values).T, _either(out_ptrs, second)
-    tl.assume(chunks > 0)
+    S = load_state(_pick(first_ptrs, scan), head, keys, values).T
+
+    tl.assume(chunks > 0)  # a way round the loop would make every product in it wait
     for step in range(chunks):
         chunk = chunks - 1 - step if REVERSE else step
+        span = chunk // per_span
+        if REPLAY:
+            from_end = tl.minimum(span * per_span + per_span, chunks) - 1 - chunk
+            chunk = tl.where(replays, span * per_span + from_end, chunk)
+            starts, rows = replays & (from_end == 0), matrix_rows(head * tl.cdiv(T, SPAN) + span, values.places, V)
+            rows = Rows(rows.first, rows.offsets, tl.where(starts, rows.loaded, False), rows.stored)
+            S = tl.where(starts, load(states_ptr, rows, keys), S)
+        elif states_ptr is not None:
+            save_state(states_ptr, S.to(OPERAND).T, head * tl.cdiv(T, SPAN) + span, keys, values, chunk % per_span == 0)
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
         q, k = load(q_ptr, tokens, keys).to(OPERAND), load(k_ptr, tokens, keys).to(OPERAND)
         v = load(v_ptr, tokens, values).to(OPERAND)
         p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
-        entering, leaving, D, decay = _powers(log_gamma, p, n, word, REVERSE)
-        reading, writing = (leaving, scale * entering) if REVERSE else (scale * entering, leaving)
+        entering, leaving, D, decay = _powers(log_gamma, p, n, word, reverse)
+        reading, writing = tl.where(reverse, leaving, scale * entering), tl.where(reverse, scale * entering, leaving)
         P = (dot(q, k.T) * (scale * D)).to(OPERAND)
         out = dot(v.T, P.T, dot(S, q.T) * reading.T)
-        store(out_ptr, _shares(tokens, share, tl.cdiv(K, BLOCK_K)), values, out.T)
+        store(_pick(out_ptrs, scan), _shares(tokens, share, tl.cdiv(K, BLOCK_K)), values, out.T)
         S = dot(v.T * writing.T, k, decay * S)
-    store_state(_either(last_ptrs, second), head, keys, values, S.T)
+    if scan == 0:
+        store_state(last_ptr, head, keys, values, S.T)
 
 
 @triton.jit

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import triton
 from jax import ShapeDtypeStruct
 
-from jaxlin.kernels.retention import retention_head_gradients, retention_scan
+from jaxlin.kernels.retention import SPAN, retention_head_gradients, retention_scan
 from jaxlin.packing import Packing
 from jaxlin.triton import transforms
-from jaxlin.triton.launch import like
+from jaxlin.triton.launch import Buffers, like
 from jaxlin.triton.portable import Blocks, Launcher, operand_dtype, state_like
 from jaxlin.triton.transforms import Arrays, State
 
@@ -36,8 +36,9 @@ def retention_blocks(K: int, operand: str, roomy: bool = False) -> Blocks:
 
 class Scan(NamedTuple):
     sequences: Arrays  # in the places of q, k and v
-    first: State
     dtype: jnp.dtype  # of the result
+    first: State = None
+    states: jax.Array | None = None  # to replay
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,45 +50,52 @@ class Portable:
     def forward(
         self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
     ) -> tuple[jax.Array, jax.Array, tuple[State, ...]]:
-        (out,), final = self._run([Scan(inputs[:3], state, inputs[2].dtype)], inputs[3:], packing, last=True)
-        assert final is not None
-        return out, final, (state,) if save else ()
+        final, replay = state_like(*inputs[1:3]), save and self._together(inputs) == 3
+        states = (*final.shape[:2], triton.cdiv(inputs[0].shape[1], SPAN.value), *final.shape[2:])
+        writes = {"last_ptr": final, "states_ptr": ShapeDtypeStruct(states, self.operand) if replay else None}
+        (out,), written = self._run([Scan(inputs[:3], inputs[2].dtype, state)], inputs[3:], packing, writes, False)
+        return out, written["last_ptr"], (state, written["states_ptr"]) if save else ()
 
     def backward(
         self, inputs: Arrays, packing: Packing | None, saved: tuple[State, ...], dout: jax.Array, dstate: State
     ) -> tuple[Arrays, State]:
-        (q, k, v), parameters, (state,) = inputs[:3], inputs[3:], saved
-        tr_state, tr_dstate = jax.tree.map(jnp.matrix_transpose, (state, dstate))
-        (dq,), _ = self._run([Scan((dout, v, k), tr_state, q.dtype)], parameters, packing)
+        (q, k, v), parameters, (state, states) = inputs[:3], inputs[3:], saved
+        scans = [
+            Scan((k, q, dout), v.dtype, dstate),
+            Scan((v, dout, q), k.dtype, None if dstate is None else dstate.mT),
+            Scan((dout, v, k), q.dtype, None if state is None else state.mT, states),
+        ]
+        together = self._together(inputs)
+        writes = {"last_ptr": None if state is None else state_like(k, v)}
+        results, written = self._run(scans[:together], parameters, packing, writes, True)
+        for scan in scans[together:]:
+            results += self._run([scan], parameters, packing, {"last_ptr": None}, True)[0]
+        return (*results[::-1], *self._head_gradients(inputs, packing, state, dout, dstate)), written["last_ptr"]
 
-        scans, last = [Scan((k, q, dout), dstate, v.dtype), Scan((v, dout, q), tr_dstate, k.dtype)], state is not None
-        if like(q) == like(k) == like(v):
-            (dv, dk), dinitial = self._run(scans, parameters, packing, reverse=True, last=last)
-        else:
-            (dv,), dinitial = self._run(scans[:1], parameters, packing, reverse=True, last=last)
-            (dk,), _ = self._run(scans[1:], parameters, packing, reverse=True)
-        return (dq, dk, dv, *self._head_gradients(inputs, packing, state, dout, dstate)), dinitial
+    def _together(self, inputs: Arrays) -> int:
+        """How many of the scans of dv, dk and dq share a launch. Replaying takes registers that only narrow heads have."""
+        if len(set(like(*inputs[:3]))) > 1:
+            return 1
+        return 3 if inputs[0].shape[-1] <= 64 and self.operand == "bfloat16" else 2
 
     def _run(
-        self, scans: list[Scan], parameters: Arrays, packing: Packing | None, reverse: bool = False, last: bool = False
-    ) -> tuple[list[jax.Array], State]:
-        """One scan, or two of the same types, in one launch: their results and, if `last`, the first one's state."""
+        self, scans: list[Scan], parameters: Arrays, packing: Packing | None, writes: Buffers, reverse: bool
+    ) -> tuple[list[jax.Array], Buffers]:
+        """Scans of the same types in one launch: their results, and what else it wrote."""
         _, k, v = scans[0].sequences
         blocks = retention_blocks(k.shape[-1], self.operand, self.roomy)
         if packing is not None:  # each load waits for its packing words, which take stages of their own
             blocks = blocks._replace(stages=2 * blocks.stages - 1)
-        shares = *v.shape[:-1], triton.cdiv(k.shape[-1], blocks.k), v.shape[-1]
         reads = {
-            "twin_ptrs": scans[1].sequences if scans[1:] else None,
-            "first_ptrs": None if scans[0].first is None else tuple(scan.first for scan in scans),
+            "input_ptrs": (*zip(*(scan.sequences for scan in scans), strict=True), *parameters),
+            "first_ptrs": tuple(scan.first for scan in scans if scan.first is not None) or None,
+            "states_ptr": scans[-1].states,
         }
-        writes = {
-            "out_ptrs": tuple(ShapeDtypeStruct(shares, scan.dtype) for scan in scans),
-            "last_ptrs": (state_like(k, v),) * len(scans) if last else None,
-        }
-        launcher = Launcher(self.compute_capability, self.operand, scans[0].sequences + parameters, packing, 2)
+        shares = *v.shape[:-1], triton.cdiv(k.shape[-1], blocks.k), v.shape[-1]
+        writes = writes | {"out_ptrs": tuple(ShapeDtypeStruct(shares, scan.dtype) for scan in scans)}
+        launcher = Launcher(self.compute_capability, self.operand, scans[0].sequences, packing, 2)
         written = launcher.scan(retention_scan, blocks, reads, writes, len(scans), REVERSE=reverse)
-        return [x.sum(-2) for x in written["out_ptrs"]], written["last_ptrs"][0] if last else None
+        return [x.sum(-2) for x in written["out_ptrs"]], written
 
     def _head_gradients(
         self, inputs: Arrays, packing: Packing | None, state: State, dout: jax.Array, dstate: State
