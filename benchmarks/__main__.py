@@ -24,7 +24,7 @@ def output(contender: Contender) -> jax.Array:
 def measure(case: Case, peers: list[str]) -> str:
     inputs = make_inputs(case)
     jax.block_until_ready(inputs.arrays)
-    start = time.perf_counter()
+    floor, start = floor_milliseconds(case, inputs), time.perf_counter()
     compiled = jaxlin_step(case).lower(*inputs).compile()
     ours = from_jax(compiled, inputs)
     ours.wait(ours.call())
@@ -33,8 +33,10 @@ def measure(case: Case, peers: list[str]) -> str:
     assert memory is not None
 
     extra = memory.temp_size_in_bytes / jax.tree.leaves(inputs.dout)[0].nbytes
-    line = f"{milliseconds(ours):11.3f}{floor_milliseconds(case, inputs):11.3f}{extra:12.2f}{first_call:14.1f}"
+    line = f"{milliseconds(ours):11.3f}{floor:11.3f}{extra:12.2f}{first_call:14.1f}"
 
+    if case.decode:
+        return line
     want = output(ours)
     for name, contenders in (each for peer in peers for each in PEERS[peer](case, inputs).items()):
         right = [c for c in contenders if jnp.linalg.norm(output(c) - want) < AGREEMENT * jnp.linalg.norm(want)]

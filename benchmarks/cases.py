@@ -24,6 +24,7 @@ class Case:
     dtype: str = "bfloat16"
     log_w_dtype: str | None = None
     backward: bool = True
+    decode: bool = False  # one call for each token, on a donated state; several inside `scan`
     packed: bool = False  # a reset every 256 tokens on average
     harsh: bool = False  # RWKV6's unbounded decays in RWKV7
     learned: bool = False  # retention with a gradient for log_gamma
@@ -40,7 +41,13 @@ _COMMON: dict[str, dict[str, Any]] = {
     "long": {"B": 1, "T": 32768},
     "float32": {"dtype": "float32"},
 }
+_RECURRENT: dict[str, dict[str, Any]] = {
+    "ten-long": {"B": 1, "T": 327680},
+    "decode": {"B": 512, "T": 1, "decode": True, "backward": False},
+    "decode-scan": {"B": 1, "T": 1000, "decode": True, "backward": False},
+}
 _RWKV: dict[str, dict[str, Any]] = {
+    **_RECURRENT,
     "float32-decay": {"log_w_dtype": "float32"},
     "portable": {"implementation": "triton_portable"},
 }
@@ -48,6 +55,7 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
     "rwkv7": _RWKV | {"harsh": {"harsh": True}, "wide": {"H": 16, "K": 128}},
     "rwkv6": _RWKV | {"wide": {"B": 16, "H": 4, "K": 128}},
     "retention": {
+        **_RECURRENT,
         "learned": {"learned": True},
         "wide": {"H": 16, "K": 128},
         "retnet": {"H": 8, "K": 256, "V": 512},
@@ -62,6 +70,7 @@ class Inputs(NamedTuple):
     arrays: dict[str, jax.Array]
     dout: Any  # shaped as the op's first result
     segment_ids: jax.Array | None
+    state: jax.Array | None = None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -92,7 +101,7 @@ def make_inputs(case: Case) -> Inputs:
         arrays["u"] = normal(H, K)
     if case.learned:
         arrays["log_gamma"] = retnet_log_gamma(H)
-    return Inputs(arrays, normal(B, T, H, V), ids)
+    return Inputs(arrays, normal(B, T, H, V), ids, jnp.zeros((B, H, K, V)) if case.decode else None)
 
 
 def retnet_log_gamma(H: int) -> jax.Array:
@@ -102,4 +111,5 @@ def retnet_log_gamma(H: int) -> jax.Array:
 def floor_milliseconds(case: Case, inputs: Inputs) -> float:
     """The time for each pass to move its inputs and outputs once."""
     arrays, out = (sum(x.nbytes for x in jax.tree.leaves(each)) for each in inputs[:2])
-    return (3 * arrays + 2 * out if case.backward else arrays + out) / BYTES_A_SECOND * 1e3
+    states = 0 if inputs.state is None else 2 * case.T * inputs.state.nbytes
+    return (3 * arrays + 2 * out if case.backward else arrays + out + states) / BYTES_A_SECOND * 1e3

@@ -18,13 +18,22 @@ LOWER_BOUND = -0.61  # the peers' fast modes for RWKV7 need this promise about l
 
 
 def jax_step(op: Callable[..., Any], case: Case) -> jax.stages.Wrapped:
-    def step(arrays: dict[str, jax.Array], dout: Any, segment_ids: jax.Array | None) -> tuple[Any, ...]:
+    def token(state: jax.Array, arrays: dict[str, jax.Array]) -> Any:
+        sequences = {name: x[:, None] for name, x in arrays.items() if x.ndim == 3}
+        return op(**arrays | sequences, initial_state=state)[::-1]
+
+    def step(arrays: dict[str, jax.Array], dout: Any, segment_ids: jax.Array | None, state: Any) -> tuple[Any, ...]:
+        if case.decode and case.T > 1:
+            tokens = {name: x.swapaxes(0, 1) for name, x in arrays.items() if x.ndim == 4}
+            return jax.lax.scan(lambda state, x: token(state, arrays | x), state, tokens)[::-1]
+        if case.decode:
+            return op(**arrays, initial_state=state)
         if not case.backward:
             return (op(**arrays, segment_ids=segment_ids)[0],)
         out, pull = jax.vjp(lambda arrays: op(**arrays, segment_ids=segment_ids)[0], arrays)
         return out, *pull(dout)
 
-    return jax.jit(step)
+    return jax.jit(step, donate_argnames="state")
 
 
 def jaxlin_step(case: Case) -> jax.stages.Wrapped:
@@ -32,7 +41,14 @@ def jaxlin_step(case: Case) -> jax.stages.Wrapped:
 
 
 def from_jax(step: Callable[..., Any], inputs: Inputs) -> Contender:
-    return Contender(lambda: step(*inputs), jax.block_until_ready)
+    def call() -> Any:
+        nonlocal inputs
+        result = step(*inputs)
+        if inputs.state is not None:
+            inputs = inputs._replace(state=result[1])
+        return result
+
+    return Contender(call, jax.block_until_ready)
 
 
 def jla(case: Case, inputs: Inputs) -> Contenders:

@@ -1,6 +1,7 @@
 """An RWKV7 forward and backward pass, checked against the token-by-token scan."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ inputs = {name: jnp.asarray(x, jnp.bfloat16) for name, x in inputs.items()}
 def forward_and_backward(
     inputs: dict[str, jax.Array], implementation: jaxlin.Implementation | None = None
 ) -> dict[str, jax.Array]:
-    def loss(inputs: dict[str, jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def loss(inputs: dict[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
         out, state = jaxlin.rwkv7(**inputs, implementation=implementation)
         return jnp.mean(out * target), {"out": out, "state": state}
 

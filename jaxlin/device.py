@@ -1,11 +1,23 @@
 """What the device in use can run."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 
 NO_GPU = 0  # as a compute capability; kernels launched on it are interpreted
 OLDEST_GPU = 80  # before sm_80, Triton uses no tensor cores
+
+
+class Target(NamedTuple):
+    """Where and how an op runs."""
+
+    implementation: str
+    compute_capability: int
+    time_axis_name: str | None
+
+    @property
+    def tuned_for_hopper(self) -> bool:
+        return (self.implementation, self.compute_capability) == ("triton", 90)
 
 
 def default_device() -> jax.Device:
@@ -18,6 +30,11 @@ def compute_capability() -> int:
     """90 for an H100, 75 for a T4, and NO_GPU for anything but an NVIDIA GPU."""
     device = default_device()
     return int(device.compute_capability.replace(".", "")) if "cuda" in device.client.platform_version else NO_GPU
+
+
+def multiprocessors() -> int:
+    """The GPU's. Without one, an H100's, so that the interpreter launches what that would."""
+    return getattr(default_device(), "core_count", 132)
 
 
 def default_implementation() -> Literal["triton", "xla"]:

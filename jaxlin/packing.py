@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlin import time_axis
+
 
 class Packing(NamedTuple):
     """Two bool arrays [..., T]. A masked token is never a reset."""
@@ -14,11 +16,15 @@ class Packing(NamedTuple):
 
 
 def pack(
-    resets: jax.Array | None = None, segment_ids: jax.Array | None = None, mask: jax.Array | None = None
+    resets: jax.Array | None, segment_ids: jax.Array | None, mask: jax.Array | None, time_axis_name: str | None
 ) -> Packing | None:
     """Settle the packing options, which have one shape, as if the masked tokens were deleted."""
     if segment_ids is not None:
-        resets = _changes(segment_ids, mask)
+        resets = (
+            _changes(segment_ids, mask)
+            if time_axis_name is None
+            else _changes_across(segment_ids, mask, time_axis_name)
+        )
     if mask is None:
         return None if resets is None else Packing(resets, jnp.ones_like(resets))
     return Packing(jnp.zeros_like(mask) if resets is None else resets & mask, mask)
@@ -36,6 +42,18 @@ def _changes(ids: jax.Array, mask: jax.Array | None) -> jax.Array:
         return ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
     previous = unmasked_before(mask)[..., :-1]
     return (previous >= 0) & (ids != jnp.take_along_axis(ids, jnp.maximum(previous, 0), -1))
+
+
+def _changes_across(ids: jax.Array, mask: jax.Array | None, name: str) -> jax.Array:
+    """`_changes`, with the earlier devices' last unmasked token put in front, if there is one."""
+    mask = jnp.ones_like(ids, bool) if mask is None else mask
+    if ids.size == 0:
+        return mask
+    tokens = jnp.stack([ids, jnp.ones_like(ids)], -1)
+    before, exists = jnp.unstack(
+        time_axis.token_before(tokens, mask, 0 * tokens[..., 0, :], name)[..., None, :], axis=-1
+    )
+    return _changes(jnp.concatenate([before, ids], -1), jnp.concatenate([exists == 1, mask], -1))[..., 1:]
 
 
 def zero_masked(x: jax.Array, packing: Packing | None) -> jax.Array:

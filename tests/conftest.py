@@ -8,7 +8,7 @@ import pytest
 import jaxlin
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # hold no memory: the test processes share one GPU
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 # Small inputs spend their time compiling. On a GPU, test what users run.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 

@@ -56,6 +56,12 @@ def tokens(arrays, which):
     return {name: x[..., which, :, :] if name in SEQUENCES else x for name, x in arrays.items()}
 
 
+def with_nan(arrays, mask):
+    return {
+        name: np.where(mask[..., None, None], x, x * np.nan) if name in SEQUENCES else x for name, x in arrays.items()
+    }
+
+
 def cotangents(arrays):
     rng, (*lead, _, H, K), v = np.random.default_rng(1), arrays["k"].shape, arrays["v"]
     return rng.normal(size=v.shape).astype(v.dtype), rng.normal(size=(*lead, H, K, v.shape[-1])).astype("float32")

@@ -125,7 +125,7 @@ def test_offsets_past_32_bits():
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             pytest.skip("needs 65 GB of free GPU memory")
-        assert_identical(got, last_head(implementation, one, 1, 64))
+        assert_identical(got, last_head(implementation, one, 2, 64))
 
 
 def test_more_chunks_than_a_grid_axis_holds(sample, gpu_kernels):

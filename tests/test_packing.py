@@ -5,7 +5,7 @@ import itertools
 import harness
 import numpy as np
 import pytest
-from harness import SEQUENCES, assert_close, assert_identical, call, check, cotangents, exact, per_token, run, tokens
+from harness import assert_close, assert_identical, call, check, cotangents, exact, per_token, run, tokens, with_nan
 
 STARTS = [0, 5, 16, 17, 64, 129]
 RESETS = np.stack([np.isin(np.arange(130), STARTS), np.arange(130) == 100])
@@ -15,12 +15,6 @@ HARSH = -np.exp(np.random.default_rng(3).normal(size=(2, 130, 3, 64)) - 1)
 decays = pytest.mark.parametrize(
     "arguments", [{"op": op} for op in harness.ARGUMENTS] + [{"log_w": HARSH}], ids=[*harness.ARGUMENTS, "rwkv7_harsh"]
 )
-
-
-def with_nan(arrays, mask):
-    return {
-        name: np.where(mask[..., None, None], x, x * np.nan) if name in SEQUENCES else x for name, x in arrays.items()
-    }
 
 
 @decays

@@ -19,6 +19,7 @@ import triton.language as tl
 
 from .decay import exp, floored
 from .packing import carries_state, document, reads_state, writes_state
+from .stretches import UNIT, own, stretch
 from .tiles import (
     Rows,
     band,
@@ -27,14 +28,15 @@ from .tiles import (
     dot,
     fine_dot,
     load,
-    load_state,
+    load_matrix,
     matrix_rows,
     save_state,
     store,
-    store_state,
+    store_matrix,
+    store_vector,
 )
 
-SPAN = tl.constexpr(256)  # tokens from one saved state to the next
+SPAN = UNIT  # tokens from one saved state to the next
 
 
 @triton.jit
@@ -94,7 +96,8 @@ def retention_scan(
     first_ptrs: tl.tuple | None,  # the state that each scan starts from
     last_ptr: tl.tensor | None,  # where the first scan ends
     states_ptr: tl.tensor | None,  # each span's S: to save, or in reverse for the last scan to replay
-    out_ptrs: tl.tuple,  # [batch, T, H, blocks of K, V]: each block's share
+    maps_ptr: tl.tensor | None,  # each stretch's M
+    out_ptrs: tl.tuple | None,  # [batch, T, H, blocks of K, V]: each block's share
     T: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
@@ -108,21 +111,22 @@ def retention_scan(
     """Walk one block of one head's state through time, in one of several scans that have the same types."""
     SCANS: tl.constexpr = len(input_ptrs[0])
     REPLAY: tl.constexpr = REVERSE and states_ptr is not None
-    scan, chunks, per_span = tl.program_id(0) % SCANS, tl.cdiv(T, CHUNK), SPAN // CHUNK
+    scan, (first, stop), per_span = tl.program_id(0) % SCANS, stretch(tl.cdiv(T, CHUNK), CHUNK), SPAN // CHUNK
     head, share, keys, values = _block(tl.program_id(0) // SCANS, K, V, BLOCK_K, BLOCK_V)
     q_ptr, k_ptr, v_ptr = _pick(input_ptrs[0], scan), _pick(input_ptrs[1], scan), _pick(input_ptrs[2], scan)
     log_gamma, scale = floored(tl.load(input_ptrs[3] + head)), tl.load(input_ptrs[4] + head)
     replays = scan == SCANS - 1 if REPLAY else False
     reverse = ~replays if REPLAY else REVERSE
     # The state is kept transposed, on the left of its products, where the tensor cores read it from registers.
-    S = load_state(_pick(first_ptrs, scan), head, keys, values).T
+    S = load_matrix(_pick(first_ptrs, scan), own(head), keys, values).T
+    passing = 1.0
 
-    tl.assume(chunks > 0)  # a way round the loop would make every product in it wait
-    for step in range(chunks):
-        chunk = chunks - 1 - step if REVERSE else step
+    tl.assume(first < stop)  # a way round the loop would make every product in it wait
+    for step in range(first, stop):
+        chunk = first + stop - 1 - step if REVERSE else step
         span = chunk // per_span
         if REPLAY:
-            from_end = tl.minimum(span * per_span + per_span, chunks) - 1 - chunk
+            from_end = tl.minimum(span * per_span + per_span, stop) - 1 - chunk
             chunk = tl.where(replays, span * per_span + from_end, chunk)
             starts, rows = replays & (from_end == 0), matrix_rows(head * tl.cdiv(T, SPAN) + span, values.places, V)
             rows = Rows(rows.first, rows.offsets, tl.where(starts, rows.loaded, False), rows.stored)
@@ -138,9 +142,11 @@ def retention_scan(
         P = (dot(q, k.T) * (scale * D)).to(OPERAND)
         out = dot(v.T, P.T, dot(S, q.T) * reading.T)
         store(_pick(out_ptrs, scan), _shares(tokens, share, tl.cdiv(K, BLOCK_K)), values, out.T)
-        S = dot(v.T * writing.T, k, decay * S)
+        S, passing = dot(v.T * writing.T, k, decay * S), decay * passing
     if scan == 0:
-        store_state(last_ptr, head, keys, values, S.T)
+        store_matrix(last_ptr, own(head), keys, values, S.T)
+    if maps_ptr is not None:
+        store_vector(maps_ptr, own(head), keys, tl.full([BLOCK_K], 1.0, tl.float32) * passing)
 
 
 @triton.jit
@@ -167,9 +173,10 @@ def retention_head_gradients(
     """
     q_ptr, k_ptr, v_ptr, log_gamma_ptr, scale_ptr = input_ptrs
     head, _, keys, values = _block(tl.program_id(0), K, V, BLOCK_K, BLOCK_V)
-    log_gamma, S = floored(tl.load(log_gamma_ptr + head)), load_state(initial_ptr, head, keys, values)
+    log_gamma, S = floored(tl.load(log_gamma_ptr + head)), load_matrix(initial_ptr, own(head), keys, values)
     tangent, dlog_gamma, dscale = tl.zeros_like(S), 0.0, 0.0
-    for chunk in range(tl.cdiv(T, CHUNK)):
+    first, stop = stretch(tl.cdiv(T, CHUNK), CHUNK)
+    for chunk in range(first, stop):
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
         q, k = load(q_ptr, tokens, keys), load(k_ptr, tokens, keys)
         v, dO = load(v_ptr, tokens, values), load(dout_ptr, tokens, values)
@@ -183,6 +190,6 @@ def retention_head_gradients(
         dlog_gamma += tl.sum(tl.sum(pairs * (p[:, None] - p[None, :]), 1) + p * from_state + from_tangent)
         tangent = fine_dot(k.T, v * leaving * (n - p)[:, None], OPERAND, decay * (tangent + n * S))
         S = fine_dot(k.T, v * leaving, OPERAND, decay * S)
-    through_state = tl.sum(tangent * load_state(dfinal_ptr, head, keys, values))
-    tl.store(gradient_ptrs[0] + tl.program_id(0), tl.load(scale_ptr + head) * dlog_gamma + through_state)
-    tl.store(gradient_ptrs[1] + tl.program_id(0), dscale)
+    through_state = tl.sum(tangent * load_matrix(dfinal_ptr, own(head), keys, values))
+    tl.store(gradient_ptrs[0] + own(tl.program_id(0)), tl.load(scale_ptr + head) * dlog_gamma + through_state)
+    tl.store(gradient_ptrs[1] + own(tl.program_id(0)), dscale)

@@ -15,6 +15,7 @@ import triton.language as tl
 from .factors import chunk_decay, level_factors
 from .levels import gradients, scores
 from .packing import carries_state, document, reads_state, writes_state
+from .stretches import own, stretch
 from .tiles import (
     Columns,
     Rows,
@@ -23,13 +24,13 @@ from .tiles import (
     chunk_rows,
     dot,
     load,
-    load_state,
+    load_matrix,
     load_vector,
     matrix_rows,
     rows_where,
     save_state,
     store,
-    store_state,
+    store_matrix,
     store_vector,
 )
 from .wide import Wide, contract, inner
@@ -48,7 +49,8 @@ def rwkv6_scan(
     packing_ptr: tl.tensor | None,
     first_ptr: tl.tensor | None,  # the initial state, or in reverse the gradient of the final one
     last_ptr: tl.tensor,
-    out_ptr: tl.tensor,  # the output, or in reverse dv
+    maps_ptr: tl.tensor | None,  # each stretch's M
+    out_ptr: tl.tensor | None,  # the output, or in reverse dv
     states_ptr: tl.tensor | None,  # the state as each span is entered
     T: tl.tensor,
     H: tl.constexpr,
@@ -62,12 +64,13 @@ def rwkv6_scan(
     REVERSE: tl.constexpr,
 ) -> None:
     """Walk one head and one block of V through time. In reverse, queries and keys change places."""
-    blocks, chunks, i = tl.cdiv(V, BLOCK_V), tl.cdiv(T, CHUNK), tl.arange(0, CHUNK)
+    blocks, i = tl.cdiv(V, BLOCK_V), tl.arange(0, CHUNK)
     head, keys = tl.program_id(0) // blocks, block_columns(0, BLOCK_K, K)
     values = block_columns(tl.program_id(0) % blocks, BLOCK_V, V)
-    S = load_state(first_ptr, head, keys, values)
-    for step in tl.range(chunks, disable_licm=True):
-        chunk = chunks - 1 - step if REVERSE else step
+    S = load_matrix(first_ptr, own(head), keys, values)
+    (start, stop), passing = stretch(tl.cdiv(T, CHUNK), CHUNK), tl.full([BLOCK_K], 1.0, tl.float32)
+    for step in tl.range(stop - start, disable_licm=True):
+        chunk = stop - 1 - step if REVERSE else start + step
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
         r, log_w, k, u = _load_keys(input_ptrs, tokens, keys, head)
         v, rounded = load(input_ptrs[3], tokens, values).to(OPERAND), S.to(OPERAND)
@@ -84,8 +87,11 @@ def rwkv6_scan(
         else:
             P, reader, writer = band(P, first, i), R, Kd
         store(out_ptr, tokens, values, dot(P, v, dot(reader, rounded)))
-        S = dot(writer.to(OPERAND).T, v, (chunk_decay(log_w) * carries_state(word))[:, None] * S)
-    store_state(last_ptr, head, keys, values, S)
+        decay = chunk_decay(log_w) * carries_state(word)
+        S, passing = dot(writer.to(OPERAND).T, v, decay[:, None] * S), decay * passing
+    store_matrix(last_ptr, own(head), keys, values, S)
+    if maps_ptr is not None:
+        store_vector(maps_ptr, own(head), keys, passing)
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from .decay import exp
 from .factors import chunk_decay, is_harsh, level_factors
 from .levels import scores
 from .packing import carries_state, document, reads_state, writes_state
+from .stretches import own, stretch
 from .tiles import (
     Columns,
     Rows,
@@ -33,12 +34,12 @@ from .tiles import (
     chunk_rows,
     dot,
     load,
-    load_state,
+    load_matrix,
     matrix_rows,
     rows_where,
     save_state,
     store,
-    store_state,
+    store_matrix,
 )
 from .triangular import invert
 
@@ -79,12 +80,12 @@ def _load_chunk(input_ptrs: tl.tuple, tokens: Rows, keys: Columns, word: tl.tens
     CHUNK: tl.constexpr = word.shape[0]
     i, log_w, raw = tl.arange(0, CHUNK), load(input_ptrs[1], tokens, keys), load_keys(input_ptrs, tokens, keys)
     harsh, decay = is_harsh(log_w), chunk_decay(log_w)
-    own, factor = level_factors(log_w, CHUNK, True, OPERAND)
+    own_factor, factor = level_factors(log_w, CHUNK, True, OPERAND)
     if harsh:
         key_factor = level_factors(log_w, CHUNK, False, OPERAND)[1]
     else:
-        key_factor = 1 / own
-    R, A, K, B = decayed(raw, own, factor, key_factor, OPERAND)
+        key_factor = 1 / own_factor
+    R, A, K, B = decayed(raw, own_factor, factor, key_factor, OPERAND)
     if harsh:
         # Loading again takes fewer registers than keeping.
         (r, a, k, b), log_w = load_keys(input_ptrs, tokens, keys), load(input_ptrs[1], tokens, keys)
@@ -119,7 +120,7 @@ def rwkv7_forward(
     packing_ptr: tl.tensor | None,
     initial_ptr: tl.tensor | None,
     final_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    out_ptr: tl.tensor | None,
     saved_ptrs: tl.tuple | None,  # each span's S, each chunk's Inv, and U, for the backward pass
     T: tl.tensor,
     H: tl.constexpr,
@@ -135,8 +136,9 @@ def rwkv7_forward(
     head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     keys, values = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V)
     square = block_columns(0, CHUNK, CHUNK)
-    S = load_state(initial_ptr, head, keys, values)
-    for chunk in tl.range(chunks, disable_licm=True):
+    S = load_matrix(initial_ptr, own(head), keys, values)
+    first, stop = stretch(chunks, CHUNK)
+    for chunk in tl.range(first, stop, disable_licm=True):
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
         v = load(input_ptrs[3], tokens, values).to(OPERAND)
         c, rounded = _load_chunk(input_ptrs, tokens, keys, word, OPERAND), S.to(OPERAND)
@@ -154,7 +156,7 @@ def rwkv7_forward(
             store(saved_ptrs[2], tokens, values, U)
             if block == 0:
                 store(saved_ptrs[1], matrix_rows(head * chunks + chunk, square.places, CHUNK), square, Inv)
-    store_state(final_ptr, head, keys, values, S)
+    store_matrix(final_ptr, own(head), keys, values, S)
 
 
 @triton.jit
@@ -162,12 +164,12 @@ def rwkv7_backward(
     input_ptrs: tl.tuple,  # r, log_w, k, v, a, b
     packing_ptr: tl.tensor | None,
     invs_ptr: tl.tensor,
-    dout_ptr: tl.tensor,
+    dout_ptr: tl.tensor | None,
     dfinal_ptr: tl.tensor | None,
     dinitial_ptr: tl.tensor,
-    dv_ptr: tl.tensor,
-    dstates_ptr: tl.tensor,  # each span's dS+
-    dx_ptr: tl.tensor,
+    dv_ptr: tl.tensor | None,
+    dstates_ptr: tl.tensor | None,  # each span's dS+
+    dx_ptr: tl.tensor | None,
     T: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
@@ -182,9 +184,10 @@ def rwkv7_backward(
     head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     keys, values = block_columns(0, BLOCK_K, K), block_columns(block, BLOCK_V, V)
     square = block_columns(0, CHUNK, CHUNK)
-    dS = load_state(dfinal_ptr, head, keys, values)
-    for step in tl.range(chunks, disable_licm=True):
-        chunk = chunks - 1 - step
+    dS = load_matrix(dfinal_ptr, own(head), keys, values)
+    first, stop = stretch(chunks, CHUNK)
+    for step in tl.range(stop - first, disable_licm=True):
+        chunk = stop - 1 - step
         span = head * tl.cdiv(T, SPAN) + chunk * CHUNK // SPAN
         save_state(dstates_ptr, dS.to(OPERAND), span, keys, values, (step == 0) | ((chunk + 1) * CHUNK % SPAN == 0))
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
@@ -197,4 +200,4 @@ def rwkv7_backward(
         store(dx_ptr, tokens, values, dX)
         store(dv_ptr, tokens, values, dot(c.ak.T, dX, dot(c.rk.T, dO, dot(c.K, D))))
         dS = dot(c.A.T, dX, dot(c.R.T, dO, c.before * dS))
-    store_state(dinitial_ptr, head, keys, values, dS)
+    store_matrix(dinitial_ptr, own(head), keys, values, dS)

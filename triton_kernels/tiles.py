@@ -36,10 +36,11 @@ def load(ptr: tl.tensor, rows: Rows, columns: Columns) -> tl.tensor:
 
 
 @triton.jit
-def store(ptr: tl.tensor, rows: Rows, columns: Columns, x: tl.tensor) -> None:
-    """No kernel reads what it stores, so the cache may drop it first."""
-    inside = rows.stored[:, None] & (columns.places < columns.width)[None, :]
-    tl.store(_pointers(ptr, rows, columns), x.to(ptr.dtype.element_ty), inside, cache_modifier=".cs")
+def store(ptr: tl.tensor | None, rows: Rows, columns: Columns, x: tl.tensor) -> None:
+    """Without an array, x is not even computed. With one, the cache may drop it first: it is rarely read soon."""
+    if ptr is not None:
+        inside = rows.stored[:, None] & (columns.places < columns.width)[None, :]
+        tl.store(_pointers(ptr, rows, columns), x.to(ptr.dtype.element_ty), inside, cache_modifier=".cs")
 
 
 @triton.jit
@@ -87,26 +88,25 @@ def chunk_rows(
 
 
 @triton.jit
-def load_state(ptr: tl.tensor | None, head: tl.tensor, keys: Columns, values: Columns) -> tl.tensor:
-    """A block of one head's state. None stands for zeros."""
+def load_matrix(ptr: tl.tensor | None, n: tl.tensor, rows: Columns, columns: Columns) -> tl.tensor:
+    """A block of the n-th float32 matrix in a stack. None stands for zeros."""
     if ptr is None:
-        return tl.zeros([keys.places.shape[0], values.places.shape[0]], tl.float32)
+        return tl.zeros([rows.places.shape[0], columns.places.shape[0]], tl.float32)
     else:
-        return load(ptr, matrix_rows(head, keys.places, keys.width), values)
+        return load(ptr, matrix_rows(n, rows.places, rows.width), columns)
 
 
 @triton.jit
-def store_state(ptr: tl.tensor | None, head: tl.tensor, keys: Columns, values: Columns, state: tl.tensor) -> None:
-    if ptr is not None:
-        store(ptr, matrix_rows(head, keys.places, keys.width), values, state)
+def store_matrix(ptr: tl.tensor | None, n: tl.tensor, rows: Columns, columns: Columns, x: tl.tensor) -> None:
+    store(ptr, matrix_rows(n, rows.places, rows.width), columns, x)
 
 
 @triton.jit
 def save_state(
-    ptr: tl.tensor, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor
+    ptr: tl.tensor | None, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor
 ) -> None:
     if wanted:
-        store_state(ptr, span, keys, values, state)
+        store_matrix(ptr, span, keys, values, state)
 
 
 @triton.jit

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlin import device, reference
+from jaxlin import device, reference, time_axis
 from jaxlin.ops import checks
-from jaxlin.packing import Packing, pack, zero_if_reset_first, zero_masked
+from jaxlin.packing import Packing, zero_if_reset_first, zero_masked
 
 Implementation = Literal["triton", "triton_portable", "interpret", "xla", "reference"]
 IN_JAX = ("xla", "reference")
@@ -39,38 +39,37 @@ def given(
     return {name: checks.array(op, name, x, kind) for name, (x, kind) in arrays.items() if x is not None}
 
 
-def settle(
-    op: str, options: dict[str, jax.Array], tokens: tuple[int, ...], dtype: DTypeLike, **axes: int
-) -> tuple[jax.Array, Packing | None]:
-    """The initial state [..., *axes] and the packing, for tokens of the shape [..., T]."""
-    lead, T = tokens[:-1], tokens[-1]
-    packing = pack(**{n: checks.broadcast(op, n, x, lead, T=T) for n, x in options.items() if n != "initial_state"})
-    if "initial_state" not in options:
-        return jnp.zeros((*lead, *axes.values()), dtype), packing
-    state = checks.broadcast(op, "initial_state", options["initial_state"].astype(dtype), lead, **axes)
-    return zero_if_reset_first(state, packing), packing
+def broadcast(op: str, options: dict[str, jax.Array], tokens: tuple[int, ...], **axes: int) -> dict[str, jax.Array]:
+    """The options for tokens of the shape [..., T], with all its leading axes. A state has `axes` after them."""
+    return {
+        name: checks.broadcast(op, name, x, tokens[:-1], **(axes if name == "initial_state" else {"T": tokens[-1]}))
+        for name, x in options.items()
+    }
 
 
 def state_dtype(inputs: Iterable[jax.Array]) -> DTypeLike:
     return jnp.float64 if any(x.dtype == jnp.float64 for x in inputs) else jnp.float32
 
 
-def backend(op: str, implementation: Implementation, compute_capability: int, has_state: bool) -> Callable[..., Any]:
-    """The function of (inputs, state, packing) that runs this op. Unless `has_state`, the state is zeros."""
-    if implementation in IN_JAX:
-        module = reference if implementation == "reference" else importlib.import_module(f"jaxlin.xla.{op}")
+def target(op: str, implementation: Implementation, time_axis_name: str | None) -> device.Target:
+    capability = device.NO_GPU if implementation == "interpret" else device.compute_capability()
+    return device.Target(implementation, capability, time_axis.check(op, time_axis_name))
+
+
+def backend(op: str, target: device.Target) -> Callable[..., Any]:
+    """The function of (inputs, state, packing) that runs this op. Only the kernels take None for a state of zeros."""
+    if target.implementation in IN_JAX:
+        module = reference if target.implementation == "reference" else importlib.import_module(f"jaxlin.xla.{op}")
         return functools.partial(_with_masked_outputs, getattr(module, op))
     # Imported only now, since Triton is slow to import and exists only on Linux.
-    kernels = getattr(importlib.import_module(f"jaxlin.triton.{op}"), op)
-    target = device.NO_GPU if implementation == "interpret" else compute_capability
-    return lambda inputs, state, packing: kernels(inputs, state if has_state else None, packing, implementation, target)
+    return functools.partial(getattr(importlib.import_module(f"jaxlin.triton.{op}"), op), target=target)
 
 
 def _with_masked_outputs(
     function: Callable[..., Any], inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None
 ) -> tuple[Any, jax.Array]:
     """Zero the masked tokens' outputs, and so their cotangents, which may be NaN. The kernels do both themselves."""
-    out, state = function(inputs, state, packing)
+    out, state = function(inputs, zero_if_reset_first(state, packing), packing)
     return jax.tree.map(lambda x: zero_masked(x, packing), out), state
 
 

@@ -1,14 +1,16 @@
 """The way from a recurrence's checked arguments to its back end."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlin import device
+from jaxlin import device, sharding, time_axis
 from jaxlin.ops import checks, options
-from jaxlin.packing import zero_masked
+from jaxlin.packing import Packing, pack, zero_masked
 from jaxlin.sharding import vary_like
 
 MAX_K, MAX_V = 256, 512
@@ -21,15 +23,15 @@ def run(
     parameters: tuple[jax.Array, ...],
     scale: ArrayLike,
     common: dict[str, jax.Array],
+    time_axis_name: str | None,
     implementation: options.Implementation | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The back end gets `sequences`, the query first, and then `parameters`, repeated for each row."""
     checks.scalar(op, "scale", scale)
     implementation = options.implementation(op, implementation, sequences, _too_large(sequences["k"], sequences["v"]))
     factor = None if isinstance(scale, int | float) and scale == 1 else scale
-    return _run(
-        op, tuple(sequences), sequences, parameters, factor, common, implementation, device.compute_capability()
-    )
+    target = options.target(op, implementation, time_axis_name)
+    return _run(op, tuple(sequences), sequences, parameters, factor, common, target)
 
 
 def _too_large(k: jax.Array, v: jax.Array) -> str | None:
@@ -43,7 +45,7 @@ def _too_large(k: jax.Array, v: jax.Array) -> str | None:
     return next((limit for holds, limit in limits if not holds), None)
 
 
-@functools.partial(jax.jit, static_argnames=("op", "order", "implementation", "compute_capability"))
+@functools.partial(jax.jit, static_argnames=("op", "order", "target"))
 def _run(
     op: str,
     order: tuple[str, ...],
@@ -51,20 +53,60 @@ def _run(
     parameters: tuple[jax.Array, ...],
     scale: jax.Array | None,
     common: dict[str, jax.Array],
-    implementation: options.Implementation,
-    compute_capability: int,
+    target: device.Target,
 ) -> tuple[jax.Array, jax.Array]:
-    (query, *others), v = (sequences[name] for name in order), sequences["v"]
-    (H, K), V = query.shape[-2:], v.shape[-1]
-    state, packing = options.settle(op, common, v.shape[:-2], options.state_dtype(sequences.values()), H=H, K=K, V=V)
+    (*tokens, H, K), V = sequences["k"].shape, sequences["v"].shape[-1]
+    common = options.broadcast(op, common, tuple(tokens), H=H, K=K, V=V)
+    axes = (
+        "...th-",
+        tuple("h-"[: x.ndim] for x in parameters),
+        "",
+        {name: "...h--" if name == "initial_state" else "...t" for name in common},
+    )
+    local = functools.partial(_run_locally, op, order)
+    return sharding.on_shards(local, target, axes, ("...th-", "...h--"), sequences, parameters, scale, common)
+
+
+def _run_locally(
+    op: str,
+    order: tuple[str, ...],
+    target: device.Target,
+    sequences: dict[str, jax.Array],
+    parameters: tuple[jax.Array, ...],
+    scale: jax.Array | None,
+    common: dict[str, jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    (query, *others), v, axis = (sequences[name] for name in order), sequences["v"], target.time_axis_name
+    dtype, in_jax = options.state_dtype(sequences.values()), target.implementation in options.IN_JAX
+    packing = pack(common.get("resets"), common.get("segment_ids"), common.get("mask"), axis)
+    zeros = jnp.zeros((*v.shape[:-3], *query.shape[-2:], v.shape[-1]), dtype)
+    state = common.get("initial_state", zeros).astype(dtype)
     if query.size == 0 or v.size == 0:
         return jnp.zeros_like(v), state
     if scale is not None:
         # Scaling the query, not the output, keeps a float16 output from overflowing before it is scaled down.
-        scaled = zero_masked(query, packing).astype(state.dtype) * scale.astype(state.dtype)
-        query = scaled if implementation in options.IN_JAX else scaled.astype(query.dtype)
-    for_each_row = (jax.lax.broadcast(x.astype(state.dtype), v.shape[:-3]) for x in parameters)
-    operands = ((query, *others, *for_each_row), state, packing)
-    backend = options.backend(op, implementation, compute_capability, "initial_state" in common)
-    out, state = backend(*vary_like(operands, operands))
-    return out.astype(v.dtype), state
+        scaled = zero_masked(query, packing).astype(dtype) * scale.astype(dtype)
+        query = scaled if in_jax else scaled.astype(query.dtype)
+    inputs = (query, *others, *(jax.lax.broadcast(x.astype(dtype), v.shape[:-3]) for x in parameters))
+    operands = inputs, state if axis is None else time_axis.on_first_device(state, axis), packing
+    (inputs, state, packing), backend = vary_like(operands, operands), options.backend(op, target)
+    if in_jax and axis is not None:  # the kernels do this within their passes, where the gradient costs less
+        M, N = _map(backend, inputs, order, state, packing), backend(inputs, state, packing)[1]
+        state += time_axis.incoming(M, N, axis)
+    out, state = backend(inputs, state if in_jax or "initial_state" in common else None, packing)
+    return out.astype(v.dtype), state if axis is None else time_axis.from_last_device(state, axis)
+
+
+def _map(
+    backend: Callable[..., Any],
+    inputs: tuple[jax.Array, ...],
+    order: tuple[str, ...],
+    state: jax.Array,
+    packing: Packing | None,
+) -> jax.Array:
+    """The M of time_axis.py: what becomes of the identity without values. It is diagonal unless `a` reads the state."""
+    K, n = state.shape[-2], order.index("v")
+    identity = jnp.eye(K, dtype=state.dtype) if "a" in order else jnp.ones((K, 1), state.dtype)
+    values = jnp.zeros((*inputs[n].shape[:-1], identity.shape[1]), state.dtype)
+    operands = (*inputs[:n], values, *inputs[n + 1 :]), jax.lax.broadcast(identity, state.shape[:-2])
+    return backend(*vary_like(operands, state), packing)[1]

@@ -19,6 +19,7 @@ def retention(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """RetNet's retention: linear attention with one decay for each head.
@@ -39,4 +40,4 @@ def retention(
     # The back ends take the scale with the decay: it is rarely 1 here, and the kernels apply it at no cost.
     parameters = checks.parameter("retention", "log_gamma", log_gamma, H=H), jnp.full(H, scale)
     common = options.given("retention", initial_state, resets, segment_ids, mask)
-    return recurrence.run("retention", sequences, parameters, 1.0, common, implementation)
+    return recurrence.run("retention", sequences, parameters, 1.0, common, time_axis_name, implementation)

@@ -18,6 +18,7 @@ def rwkv6(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The RWKV6 recurrence: linear attention with a decay for each token and channel.
@@ -33,4 +34,4 @@ def rwkv6(
     H, K = sequences["k"].shape[-2:]
     common = options.given("rwkv6", initial_state, resets, segment_ids, mask)
     bonus = checks.parameter("rwkv6", "u", u, H=H, K=K)
-    return recurrence.run("rwkv6", sequences, (bonus,), scale, common, implementation)
+    return recurrence.run("rwkv6", sequences, (bonus,), scale, common, time_axis_name, implementation)

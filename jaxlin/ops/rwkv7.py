@@ -19,6 +19,7 @@ def rwkv7(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The RWKV7 recurrence: a delta rule with a diagonal-plus-low-rank transition.
@@ -45,6 +46,8 @@ def rwkv7(
         segment_ids: int [..., T]. A reset wherever the id changes. Not together with `resets`.
         mask: bool [..., T]. The result is as if the False tokens were deleted, with their resets and ids. They
             output 0, get gradient 0 and may hold NaN.
+        time_axis_name: inside `shard_map` or `pmap`, the axis that T is split over. The initial and the final state
+            belong to the whole sequence, and are the same on each of its devices.
         implementation: "triton", "triton_portable", "interpret", "xla" or "reference". A named one runs or raises.
             None takes `default_implementation()`, or "xla" for K > 256, V > 512 or float64.
 
@@ -53,4 +56,6 @@ def rwkv7(
     """
     sequences = {"r": r, "log_w": log_w, "k": k, "v": v, "a": a, "b": b}
     common = options.given("rwkv7", initial_state, resets, segment_ids, mask)
-    return recurrence.run("rwkv7", checks.sequences("rwkv7", **sequences), (), scale, common, implementation)
+    return recurrence.run(
+        "rwkv7", checks.sequences("rwkv7", **sequences), (), scale, common, time_axis_name, implementation
+    )

@@ -3,10 +3,12 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlin import device
+from jaxlin import device, sharding, time_axis
 from jaxlin.ops import checks, options
+from jaxlin.packing import pack
 from jaxlin.sharding import vary_like
 
 OP = "token_shift_mix"
@@ -21,6 +23,7 @@ def token_shift_mix(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """RWKV's token shift: M mixtures of each token with the one before it.
@@ -30,7 +33,8 @@ def token_shift_mix(
         mix: the weights, [M, C].
         delta: [..., T, C]. By default the previous token minus x.
         initial_state: the token before the first, [..., C], broadcast over the leading axes. Zeros by default.
-        resets, segment_ids, mask, implementation: as in `rwkv7`. The token before a reset counts as zeros.
+        resets, segment_ids, mask, time_axis_name, implementation: as in `rwkv7`. The token before a reset counts
+            as zeros.
 
     Returns:
         The M arrays `x + delta * mix[m]` in x's dtype, and the last unmasked token [..., C] in float32.
@@ -50,24 +54,32 @@ def token_shift_mix(
     too_large = f"T < {options.MAX_T}, got {x.shape[-2]}" if x.shape[-2] >= options.MAX_T else None
     implementation = options.implementation(OP, implementation, arrays, too_large)
     common = options.given(OP, initial_state, resets, segment_ids, mask)
-    return _run(tuple(arrays.values()), mix, common, implementation, device.compute_capability())
+    return _run(tuple(arrays.values()), mix, common, options.target(OP, implementation, time_axis_name))
 
 
-@functools.partial(jax.jit, static_argnames=("implementation", "compute_capability"))
+@functools.partial(jax.jit, static_argnames="target")
 def _run(
-    sequences: tuple[jax.Array, ...],
-    mix: jax.Array,
-    common: dict[str, jax.Array],
-    implementation: options.Implementation,
-    compute_capability: int,
+    sequences: tuple[jax.Array, ...], mix: jax.Array, common: dict[str, jax.Array], target: device.Target
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
-    x = sequences[0]
-    state, packing = options.settle(OP, common, x.shape[:-1], options.state_dtype(sequences), C=x.shape[-1])
+    common = options.broadcast(OP, common, sequences[0].shape[:-1], C=mix.shape[1])
+    axes = "...th", "-h", {name: "...h" if name == "initial_state" else "...t" for name in common}
+    return sharding.on_shards(_run_locally, target, axes, ("...th", "...h"), sequences, mix, common)
+
+
+def _run_locally(
+    target: device.Target, sequences: tuple[jax.Array, ...], mix: jax.Array, common: dict[str, jax.Array]
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    x, dtype, axis = sequences[0], options.state_dtype(sequences), target.time_axis_name
+    packing = pack(common.get("resets"), common.get("segment_ids"), common.get("mask"), axis)
+    state = common.get("initial_state", jnp.zeros((*x.shape[:-2], x.shape[-1]))).astype(dtype)
     if x.size == 0:
         return (x,) * len(mix), state
+    if axis is not None:
+        state = time_axis.token_before(x, common.get("mask"), state, axis)
     # The back ends see the channels as one head: (x, mix) or (x, mix, delta), with sequences of [..., T, 1, C].
     first, *delta = (y[..., None, :] for y in sequences)
-    operands = ((first, jax.lax.broadcast(mix.astype(state.dtype), x.shape[:-2]), *delta), state, packing)
-    backend = options.backend(OP, implementation, compute_capability, "initial_state" in common)
-    mixed, state = backend(*vary_like(operands, operands))
-    return tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state
+    operands = ((first, jax.lax.broadcast(mix.astype(dtype), x.shape[:-2]), *delta), state, packing)
+    mixed, state = options.backend(OP, target)(*vary_like(operands, operands))
+    return tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state if axis is None else time_axis.from_last_device(
+        state, axis
+    )

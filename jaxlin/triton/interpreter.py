@@ -24,14 +24,18 @@ _LOCK = threading.Lock()  # the interpreter patches triton.language, and keeps t
 
 
 def interpret(
-    kernel: triton.JITFunction, programs: int, reads: dict[str, Any], writes: dict[str, Any], scalars: dict[str, Any]
+    kernel: triton.JITFunction,
+    grid: tuple[int, ...],
+    reads: dict[str, Any],
+    writes: dict[str, Any],
+    scalars: dict[str, Any],
 ) -> dict[str, Any]:
     """`launch` without a GPU. Buffers to fill start as NaN, so that an element left unwritten shows."""
 
     def run(reads: dict[str, Any], writes: dict[str, Any]) -> dict[str, Any]:
         reads, writes = jax.tree.map(lambda x: np.array(x, order="C"), (reads, writes))
         with _LOCK, _patched(), np.errstate(all="ignore"):
-            InterpretedFunction(kernel.fn)[(programs,)](**jax.tree.map(_pointer, reads | writes), **scalars)
+            InterpretedFunction(kernel.fn)[grid](**jax.tree.map(_pointer, reads | writes), **scalars)
         return writes
 
     filled = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.full(x.shape, jnp.nan, x.dtype), writes)

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax_triton as jt
 import triton
+from jax.experimental.pallas import run_state
 from jax.interpreters import partial_eval
 from jax_triton.triton_lib import triton_kernel_call_p
 from triton.experimental.gluon.language import _semantic
 
 from jaxlin.device import NO_GPU
 from jaxlin.kernels.hopper.tiles import SIZE, shared_layout
+from jaxlin.sharding import vary_like
 from jaxlin.triton.interpreter import interpret
 
 type Buffers = dict[str, Any]
@@ -36,35 +38,38 @@ def _release_gluon() -> None:
 def launch(
     kernel: triton.JITFunction,
     compute_capability: int,
-    programs: int,
+    grid: tuple[int, ...],
     reads: Buffers,
     writes: Buffers,
     warps: int = 4,
     stages: int = 1,
     **scalars: Any,
 ) -> Buffers:
-    """Run `kernel` on a one-axis grid, binding its arguments by name, and return what it wrote.
+    """Run `kernel` on a grid, binding its arguments by name, and return what it wrote.
 
     `reads` holds arrays. `writes` holds arrays to update and `ShapeDtypeStruct`s to fill. Each entry may also be a
     tuple of them, or None. Names with `_ptr` become pointers; the others become Hopper descriptors.
     """
     if compute_capability == NO_GPU:
-        return interpret(kernel, programs, reads, writes, scalars)
-    refs = jax.tree.map(_ref, writes)
-    buffers = {name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()}
-    jt.triton_call(
-        kernel=kernel,
-        name=kernel.__name__,
-        out_type=(),
-        grid=programs,
-        num_warps=warps,
-        num_stages=stages,
-        compute_capability=compute_capability,
-        backend_options={"ptx_version": _ptx_version(compute_capability), "enable_fp_fusion": True},
-        **buffers,
-        **scalars,
-    )
-    return jax.tree.map(lambda ref: _unfused(jax.freeze(ref)), refs)
+        return vary_like(interpret(kernel, grid, reads, writes, scalars), reads)
+
+    def call(refs: Buffers) -> None:
+        buffers = {name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()}
+        jt.triton_call(
+            kernel=kernel,
+            name=kernel.__name__,
+            out_type=(),
+            grid=grid,
+            num_warps=warps,
+            num_stages=stages,
+            compute_capability=compute_capability,
+            backend_options={"ptx_version": _ptx_version(compute_capability), "enable_fp_fusion": True},
+            **buffers,
+            **scalars,
+        )
+
+    # Unlike `jax.new_ref`, `run_state` leaves no effect behind, which a partitioned call could not lower.
+    return jax.tree.map(_unfused, run_state(call)(vary_like(jax.tree.map(_buffer, writes), reads)))
 
 
 def like(*arrays: jax.Array) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -72,8 +77,8 @@ def like(*arrays: jax.Array) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
 
 
-def _ref(x: jax.Array | jax.ShapeDtypeStruct) -> jax.Ref:
-    return jax.new_ref(_unfused(x) if isinstance(x, jax.Array) else jax.lax.empty(x.shape, x.dtype))
+def _buffer(x: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
+    return _unfused(x) if isinstance(x, jax.Array) else jax.lax.empty(x.shape, x.dtype)
 
 
 def _unfused(x: jax.Array) -> jax.Array:
@@ -85,7 +90,7 @@ def _unfused(x: jax.Array) -> jax.Array:
 
 
 def _descriptor(x: jax.Array) -> jt.TensorDescriptor:
-    """[rows, T, H, 64] as [rows, T, H * 64], in blocks of one head's chunk."""
+    """[rows, T, H, width] as [rows, T, H * width], in tiles."""
     shape = (*x.shape[:2], x.shape[2] * x.shape[3])
     layout = shared_layout(8 * x.dtype.itemsize, 3)
     return jt.TensorDescriptor(x, shape, jt.strides_from_shape(shape), (1, SIZE.value, SIZE.value), layout)

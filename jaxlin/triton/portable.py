@@ -7,10 +7,9 @@ import jax
 import triton
 import triton.language as tl
 
-from jaxlin.packing import Packing
 from jaxlin.triton.launch import Buffers, launch
 from jaxlin.triton.packing import words
-from jaxlin.triton.transforms import Arrays
+from jaxlin.triton.stretches import Job
 
 
 class Blocks(NamedTuple):
@@ -19,6 +18,13 @@ class Blocks(NamedTuple):
     v: int
     warps: int
     stages: int = 1
+
+    def programs(self, K: int, V: int) -> int:
+        """How many blocks make a head's state."""
+        return triton.cdiv(K, self.k) * triton.cdiv(V, self.v)
+
+    def warpgroups(self, K: int, V: int) -> int:
+        return self.programs(K, V) * self.warps // 4
 
 
 class Config(NamedTuple):
@@ -41,45 +47,44 @@ def operand_dtype(*arrays: jax.Array) -> str:
     return "float32" if any(x.dtype == "float32" for x in arrays) else "bfloat16"
 
 
-def state_like(k: jax.Array, v: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((len(k), *k.shape[2:], v.shape[-1]), "float32")
+def saved(job: Job, tokens: int, size: int, dtype: str) -> jax.ShapeDtypeStruct:
+    """Room for `size` elements for each head and each so many tokens."""
+    batch, T, H, _ = job.inputs[0].shape
+    return jax.ShapeDtypeStruct((batch, H, triton.cdiv(T, tokens) * size), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """Starts kernels on `input_ptrs`. The first is [batch, T, H, K], and the one at `value` is [batch, T, H, V]."""
+    """Starts kernels with a job's inputs as their `input_ptrs`."""
 
-    compute_capability: int
+    job: Job
     operand: str
-    inputs: Arrays
-    packing: Packing | None
-    value: int = 3
 
     def scan(
         self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers, copies: int = 1, **more: int
     ) -> Buffers:
-        """`copies` programs for each block of each head's state."""
-        K, V = self.inputs[0].shape[-1], self.inputs[self.value].shape[-1]
-        programs = copies * triton.cdiv(K, blocks.k) * triton.cdiv(V, blocks.v)
-        return self._launch(kernel, blocks, programs, reads, writes, **more)
+        """`copies` programs for each stretch and each block of each head's state."""
+        programs = copies * blocks.programs(self.job.inputs[0].shape[-1], self.job.V)
+        return self._launch(kernel, blocks, programs, self.job.stretches, reads, writes, **more)
 
     def chunks(self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers) -> Buffers:
         """A program for each head, chunk and block of K."""
-        _, T, _, K = self.inputs[0].shape
-        return self._launch(kernel, blocks, triton.cdiv(T, blocks.chunk) * triton.cdiv(K, blocks.k), reads, writes)
+        _, T, _, K = self.job.inputs[0].shape
+        return self._launch(kernel, blocks, triton.cdiv(T, blocks.chunk) * triton.cdiv(K, blocks.k), 1, reads, writes)
 
     def _launch(
         self,
         kernel: triton.JITFunction,
         blocks: Blocks,
         programs_a_head: int,
+        stretches: int,
         reads: Buffers,
         writes: Buffers,
         **more: int,
     ) -> Buffers:
-        (batch, T, H, K), V = self.inputs[0].shape, self.inputs[self.value].shape[-1]
-        reads = {"input_ptrs": self.inputs, "packing_ptr": words(self.packing, blocks.chunk), **reads}
-        sizes = {"T": T, "H": H, "K": K, "V": V, "CHUNK": blocks.chunk, "BLOCK_K": blocks.k, "BLOCK_V": blocks.v}
+        job, (batch, T, H, K) = self.job, self.job.inputs[0].shape
+        reads = {"input_ptrs": job.inputs, "packing_ptr": words(job.packing, blocks.chunk), **reads}
+        sizes = {"T": T, "H": H, "K": K, "V": job.V, "CHUNK": blocks.chunk, "BLOCK_K": blocks.k, "BLOCK_V": blocks.v}
         scalars = {"OPERAND": getattr(tl, self.operand), **sizes, **more}
-        programs = batch * H * programs_a_head
-        return launch(kernel, self.compute_capability, programs, reads, writes, blocks.warps, blocks.stages, **scalars)
+        grid = batch * H * programs_a_head, stretches
+        return launch(kernel, job.compute_capability, grid, reads, writes, blocks.warps, blocks.stages, **scalars)

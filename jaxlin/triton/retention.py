@@ -1,26 +1,27 @@
 """Retention's kernels: one scan gives the output and, on other arguments, each of dq, dk and dv."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import triton
 from jax import ShapeDtypeStruct
 
+from jaxlin.device import Target
 from jaxlin.kernels.retention import SPAN, retention_head_gradients, retention_scan
 from jaxlin.packing import Packing
-from jaxlin.triton import transforms
+from jaxlin.triton import portable, stretches
 from jaxlin.triton.launch import Buffers, like
-from jaxlin.triton.portable import Blocks, Launcher, operand_dtype, state_like
+from jaxlin.triton.portable import Blocks, Launcher, operand_dtype
+from jaxlin.triton.stretches import Job
 from jaxlin.triton.transforms import Arrays, State
 
 
-def retention(
-    inputs: Arrays, state: State, packing: Packing | None, implementation: str, compute_capability: int
-) -> tuple[jax.Array, jax.Array]:
-    roomy = (implementation, compute_capability) == ("triton", 90)
-    return transforms.apply(Portable(compute_capability, operand_dtype(*inputs[:3]), roomy), inputs, state, packing)
+def retention(inputs: Arrays, state: State, packing: Packing | None, target: Target) -> tuple[jax.Array, jax.Array]:
+    q, k, v, log_gamma, scale = inputs
+    named = {"r": q, "k": k, "v": v, "log_gamma": log_gamma[..., None], "scale": scale[..., None]}
+    return stretches.apply(Portable(operand_dtype(q, k, v), target.tuned_for_hopper), named, state, packing, target)
 
 
 def retention_blocks(K: int, operand: str, roomy: bool = False) -> Blocks:
@@ -36,76 +37,77 @@ def retention_blocks(K: int, operand: str, roomy: bool = False) -> Blocks:
 
 class Scan(NamedTuple):
     sequences: Arrays  # in the places of q, k and v
-    dtype: jnp.dtype  # of the result
+    dtype: jnp.dtype | None  # of the result, if it is wanted
+    reverse: bool
     first: State = None
-    states: jax.Array | None = None  # to replay
+    states: State = None  # to replay
 
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
-    compute_capability: int
     operand: str
     roomy: bool
 
-    def forward(
-        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
-    ) -> tuple[jax.Array, jax.Array, tuple[State, ...]]:
-        final, replay = state_like(*inputs[1:3]), save and self._together(inputs) == 3
-        states = (*final.shape[:2], triton.cdiv(inputs[0].shape[1], SPAN.value), *final.shape[2:])
-        writes = {"last_ptr": final, "states_ptr": ShapeDtypeStruct(states, self.operand) if replay else None}
-        (out,), written = self._run([Scan(inputs[:3], inputs[2].dtype, state)], inputs[3:], packing, writes, False)
-        return out, written["last_ptr"], (state, written["states_ptr"]) if save else ()
+    def warpgroups(self, K: int, V: int) -> int:
+        return retention_blocks(K, self.operand, self.roomy).warpgroups(K, V)
 
-    def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: tuple[State, ...], dout: jax.Array, dstate: State
-    ) -> tuple[Arrays, State]:
-        (q, k, v), parameters, (state, states) = inputs[:3], inputs[3:], saved
+    def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
+        q, k, v = job.inputs[:3]
+        scan = Scan((q, k, v), None, False) if dout is None else Scan((k, q, dout), None, True)
+        written = self._run(job, [scan], maps_ptr=job.states(1), last_ptr=job.states())[1]
+        return written["maps_ptr"], written["last_ptr"]
+
+    def forward(self, job: Job, states: State, save: bool) -> tuple[jax.Array, jax.Array, tuple[State, ...]]:
+        (q, k, v), replay = job.inputs[:3], save and self._together(job) == 3
+        spans = portable.saved(job, SPAN.value, k.shape[-1] * job.V, self.operand) if replay else None
+        scan = Scan((q, k, v), v.dtype, False, states)
+        (out,), written = self._run(job, [scan], last_ptr=job.states(), states_ptr=spans)
+        initial = None if states is None else jax.lax.collapse(states[:, :, 0], 2)
+        return out, written["last_ptr"], (initial, written["states_ptr"]) if save else ()
+
+    def backward(self, job: Job, saved: tuple[State, ...], dout: jax.Array, dstates: State) -> tuple[Arrays, State]:
+        (q, k, v), (initial, spans), together = job.inputs[:3], saved, self._together(job)
+        initial = None if initial is None else initial.reshape(*initial.shape[:2], -1, job.V)
+        states = stretches.entering(self, job, initial, None)  # XLA drops this where no launch below reads it
+        tr_states, tr_dstates = jax.tree.map(jnp.matrix_transpose, (states, dstates))
         scans = [
-            Scan((k, q, dout), v.dtype, dstate),
-            Scan((v, dout, q), k.dtype, None if dstate is None else dstate.mT),
-            Scan((dout, v, k), q.dtype, None if state is None else state.mT, states),
+            Scan((k, q, dout), v.dtype, True, dstates),
+            Scan((v, dout, q), k.dtype, True, tr_dstates),
+            Scan((dout, v, k), q.dtype, False, tr_states if spans is None else None, spans),
         ]
-        together = self._together(inputs)
-        writes = {"last_ptr": None if state is None else state_like(k, v)}
-        results, written = self._run(scans[:together], parameters, packing, writes, True)
-        for scan in scans[together:]:
-            results += self._run([scan], parameters, packing, {"last_ptr": None}, True)[0]
-        return (*results[::-1], *self._head_gradients(inputs, packing, state, dout, dstate)), written["last_ptr"]
+        results, written = self._run(job, scans[:together], last_ptr=None if initial is None else job.states())
+        results += [self._run(job, [scan])[0][0] for scan in scans[together:]]
+        return (*results[::-1], *self._head_gradients(job, states, dout, dstates)), written["last_ptr"]
 
-    def _together(self, inputs: Arrays) -> int:
-        """How many of the scans of dv, dk and dq share a launch. Replaying takes registers that only narrow heads have."""
-        if len(set(like(*inputs[:3]))) > 1:
+    def _together(self, job: Job) -> int:
+        """How many of the scans of dv, dk and dq share a launch. Only narrow heads have the registers to replay."""
+        if len(set(like(*job.inputs[:3]))) > 1:
             return 1
-        return 3 if inputs[0].shape[-1] <= 64 and self.operand == "bfloat16" else 2
+        return 3 if job.V <= 64 and self.operand == "bfloat16" else 2
 
-    def _run(
-        self, scans: list[Scan], parameters: Arrays, packing: Packing | None, writes: Buffers, reverse: bool
-    ) -> tuple[list[jax.Array], Buffers]:
+    def _run(self, job: Job, scans: list[Scan], **wanted: Any) -> tuple[list[jax.Array], Buffers]:
         """Scans of the same types in one launch: their results, and what else it wrote."""
         _, k, v = scans[0].sequences
         blocks = retention_blocks(k.shape[-1], self.operand, self.roomy)
-        if packing is not None:  # each load waits for its packing words, which take stages of their own
+        if job.packing is not None:  # each load waits for its packing words, which take stages of their own
             blocks = blocks._replace(stages=2 * blocks.stages - 1)
         reads = {
-            "input_ptrs": (*zip(*(scan.sequences for scan in scans), strict=True), *parameters),
+            "input_ptrs": (*zip(*(scan.sequences for scan in scans), strict=True), *job.inputs[3:]),
             "first_ptrs": tuple(scan.first for scan in scans if scan.first is not None) or None,
             "states_ptr": scans[-1].states,
         }
-        shares = *v.shape[:-1], triton.cdiv(k.shape[-1], blocks.k), v.shape[-1]
-        writes = writes | {"out_ptrs": tuple(ShapeDtypeStruct(shares, scan.dtype) for scan in scans)}
-        launcher = Launcher(self.compute_capability, self.operand, scans[0].sequences, packing, 2)
-        written = launcher.scan(retention_scan, blocks, reads, writes, len(scans), REVERSE=reverse)
-        return [x.sum(-2) for x in written["out_ptrs"]], written
+        shape = *v.shape[:-1], triton.cdiv(k.shape[-1], blocks.k), v.shape[-1]
+        shares = tuple(ShapeDtypeStruct(shape, scan.dtype) for scan in scans if scan.dtype is not None)
+        writes = {"out_ptrs": shares or None, "maps_ptr": None, "last_ptr": None} | wanted
+        launcher = Launcher(job._replace(inputs=scans[0].sequences, V=v.shape[-1]), self.operand)
+        written = launcher.scan(retention_scan, blocks, reads, writes, len(scans), REVERSE=scans[0].reverse)
+        return [x.sum(-2) for x in written["out_ptrs"] or ()], written
 
-    def _head_gradients(
-        self, inputs: Arrays, packing: Packing | None, state: State, dout: jax.Array, dstate: State
-    ) -> list[jax.Array]:
+    def _head_gradients(self, job: Job, states: State, dout: jax.Array, dstates: State) -> list[jax.Array]:
         """dlog_gamma and dscale. XLA drops this launch when the decay and the scale are constants."""
-        (batch, H, K, V), blocks = state_like(*inputs[1:3]).shape, retention_blocks(64, self.operand)
-        shares = ShapeDtypeStruct((batch, H, triton.cdiv(K, blocks.k) * triton.cdiv(V, blocks.v)), jnp.float32)
-        reads = {"dout_ptr": dout, "initial_ptr": state, "dfinal_ptr": dstate}
-        launcher = Launcher(self.compute_capability, self.operand, inputs, packing, 2)
-        written = launcher.scan(
-            retention_head_gradients, blocks._replace(stages=2), reads, {"gradient_ptrs": (shares, shares)}
-        )
-        return [x.sum(-1) for x in written["gradient_ptrs"]]
+        (batch, H, count, K, V), blocks = job.states().shape, retention_blocks(64, self.operand)._replace(stages=2)
+        shares = ShapeDtypeStruct((batch, H, blocks.programs(K, V) * count), jnp.float32)
+        reads = {"dout_ptr": dout, "initial_ptr": states, "dfinal_ptr": dstates}
+        launcher, writes = Launcher(job, self.operand), {"gradient_ptrs": (shares, shares)}
+        written = launcher.scan(retention_head_gradients, blocks, reads, writes)
+        return [x.sum(-1, keepdims=True) for x in written["gradient_ptrs"]]

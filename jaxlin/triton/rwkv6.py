@@ -1,32 +1,31 @@
 """RWKV6's kernels: which to run, with what configuration, on which buffers."""
 
 import dataclasses
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import triton
 from jax import ShapeDtypeStruct
 
-from jaxlin.kernels.hopper.rwkv6 import rwkv6_backward, rwkv6_forward
+from jaxlin.device import Target
+from jaxlin.kernels.hopper.rwkv6 import rwkv6_backward, rwkv6_forward, rwkv6_summary
 from jaxlin.kernels.rwkv6 import rwkv6_gradients, rwkv6_scan
 from jaxlin.packing import Packing
-from jaxlin.triton import hopper, transforms
+from jaxlin.triton import hopper, portable, stretches
 from jaxlin.triton.launch import Buffers, like
-from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config, state_like
+from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config
+from jaxlin.triton.stretches import Job
 from jaxlin.triton.transforms import Arrays, State
 
 
-def rwkv6(
-    inputs: Arrays, state: State, packing: Packing | None, implementation: str, compute_capability: int
-) -> tuple[jax.Array, jax.Array]:
+def rwkv6(inputs: Arrays, state: State, packing: Packing | None, target: Target) -> tuple[jax.Array, jax.Array]:
     r, log_w, k, v, u = inputs
-    passes: transforms.Passes
-    if hopper.suits(implementation, compute_capability, r, k, v):
-        passes = Hopper(k.shape[-1] // hopper.TILE, v.shape[-1] // hopper.TILE)
-        inputs = r, hopper.readable(log_w), k, v, u
+    kernels: stretches.Recurrence
+    if hopper.suits(target, r, k, v):
+        kernels, log_w = Hopper(k.shape[-1] // hopper.TILE, v.shape[-1] // hopper.TILE), hopper.readable(log_w)
     else:
-        passes = Portable(compute_capability, rwkv_config(k.shape[-1], v.shape[-1], operand_dtype(r, k, v)))
-    return transforms.apply(passes, inputs, state, packing)
+        kernels = Portable(rwkv_config(k.shape[-1], v.shape[-1], operand_dtype(r, k, v)))
+    return stretches.apply(kernels, {"r": r, "log_w": log_w, "k": k, "v": v, "u": u}, state, packing, target)
 
 
 def _shares(x: jax.Array, count: int) -> ShapeDtypeStruct:
@@ -44,61 +43,73 @@ class Hopper:
     key_blocks: int
     value_blocks: int
 
-    def forward(
-        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
-    ) -> tuple[jax.Array, jax.Array, Arrays]:
-        _, _, k, v, _ = inputs
-        outputs = (_shares(v, self.key_blocks),) + (hopper.saved_tiles(inputs),) * 2 * save
-        writes = {"outputs": outputs, "final_ptr": state_like(k, v)}
-        written = self._walk(rwkv6_forward, inputs, packing, {"initial_ptr": state}, writes)
+    def warpgroups(self, K: int, V: int) -> int:
+        return self.key_blocks * self.value_blocks
+
+    def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
+        r, log_w, k, v, _ = job.inputs
+        reads = {"inputs": (log_w, k, v) if dout is None else (log_w, r, dout)}
+        writes = {"maps_ptr": job.states(1), "added_ptr": job.states()}
+        written = self._walk(rwkv6_summary, job, reads, writes, REVERSE=dout is not None)
+        return written["maps_ptr"], written["added_ptr"]
+
+    def forward(self, job: Job, states: State, save: bool) -> tuple[jax.Array, jax.Array, Arrays]:
+        _, _, _, v, u = job.inputs
+        reads = {"inputs": job.inputs[:4], "u_ptr": u, "initial_ptr": states}
+        outputs = (_shares(v, self.key_blocks),) + (hopper.saved_tiles(job),) * 2 * save
+        written = self._walk(rwkv6_forward, job, reads, {"outputs": outputs, "final_ptr": job.states()})
         return _summed(written["outputs"][0], len(v)), written["final_ptr"], written["outputs"][1:]
 
-    def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: State
-    ) -> tuple[Arrays, jax.Array]:
-        r, log_w, k, v, u = inputs
+    def backward(self, job: Job, saved: Arrays, dout: jax.Array, dstates: State) -> tuple[Arrays, jax.Array]:
+        r, log_w, k, v, u = job.inputs
+        reads = {"inputs": job.inputs[:4], "residuals": (dout, *saved), "u_ptr": u, "dfinal_ptr": dstates}
         writes = {
             "shares": (*(_shares(x, self.value_blocks) for x in (r, log_w, k)), _shares(v, self.key_blocks)),
-            "du_ptr": ShapeDtypeStruct((u.size // hopper.TILE, self.value_blocks, hopper.TILE), u.dtype),
-            "dinitial_ptr": state_like(k, v),
+            "du_ptr": ShapeDtypeStruct(
+                (u.size // hopper.TILE, self.value_blocks * job.stretches, hopper.TILE), u.dtype
+            ),
+            "dinitial_ptr": job.states(),
         }
-        reads = {"residuals": (dout, *saved), "dfinal_ptr": dstate}
-        written = self._walk(rwkv6_backward, inputs, packing, reads, writes)
+        written = self._walk(rwkv6_backward, job, reads, writes)
         du = written["du_ptr"].sum(1).reshape(u.shape)
         return (*(_summed(x, len(v)) for x in written["shares"]), du), written["dinitial_ptr"]
 
-    def _walk(
-        self, kernel: triton.JITFunction, inputs: Arrays, packing: Packing | None, reads: Buffers, writes: Buffers
-    ) -> Buffers:
-        reads = reads | {"u_ptr": inputs[4]}
-        return hopper.walk(kernel, inputs[:4], packing, reads, writes, KEYS=self.key_blocks, VALUES=self.value_blocks)
+    def _walk(self, kernel: triton.JITFunction, job: Job, reads: Buffers, writes: Buffers, **more: int) -> Buffers:
+        return hopper.walk(kernel, job, reads, writes, KEYS=self.key_blocks, VALUES=self.value_blocks, **more)
 
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
     """A scan forward, the same scan in reverse, then the other gradients for all spans at once."""
 
-    compute_capability: int
     config: Config
 
-    def forward(
-        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool, reverse: bool = False
-    ) -> tuple[jax.Array, jax.Array, Arrays]:
-        v, last, (operand, blocks, gradients) = inputs[3], state_like(*inputs[2:4]), self.config
-        batch, H, K, V = last.shape
-        states = ShapeDtypeStruct((batch, H, triton.cdiv(v.shape[1], gradients.chunk), K, V), operand)
-        writes = {"last_ptr": last, "out_ptr": like(v)[0], "states_ptr": states if save else None}
-        launcher = Launcher(self.compute_capability, operand, inputs, packing)
-        written = launcher.scan(rwkv6_scan, blocks, {"first_ptr": state}, writes, SPAN=gradients.chunk, REVERSE=reverse)
+    def warpgroups(self, K: int, V: int) -> int:
+        return self.config.scans.warpgroups(K, V)
+
+    def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
+        written = self._scan(job, dout, None, maps_ptr=job.states(1))
+        return written["maps_ptr"], written["last_ptr"]
+
+    def forward(self, job: Job, states: State, save: bool) -> tuple[jax.Array, jax.Array, Arrays]:
+        _, _, k, v, _ = job.inputs
+        saved = portable.saved(job, self.config.gradients.chunk, k.shape[-1] * job.V, self.config.operand)
+        written = self._scan(job, None, states, out_ptr=like(v)[0], states_ptr=saved if save else None)
         return written["out_ptr"], written["last_ptr"], (written["states_ptr"],) if save else ()
 
-    def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: State
-    ) -> tuple[Arrays, jax.Array]:
-        r, log_w, k, _, u = inputs
-        dv, dstate, dstates = self.forward((r, log_w, k, dout, u), dstate, packing, save=True, reverse=True)
-        reads = {"dout_ptr": dout, "saved_ptrs": saved + dstates}
-        writes = {"gradient_ptrs": (*like(r, log_w, k), ShapeDtypeStruct(saved[0].shape[:-1], jnp.float32))}
-        launcher = Launcher(self.compute_capability, self.config.operand, inputs, packing)
-        dr, dlog_w, dk, du = launcher.chunks(rwkv6_gradients, self.config.gradients, reads, writes)["gradient_ptrs"]
-        return (dr, dlog_w, dk, dv, du.sum(2)), dstate
+    def backward(self, job: Job, saved: Arrays, dout: jax.Array, dstates: State) -> tuple[Arrays, jax.Array]:
+        (r, log_w, k, v, u), (operand, _, blocks) = job.inputs, self.config
+        scanned = self._scan(job, dout, dstates, out_ptr=like(v)[0], states_ptr=like(*saved)[0])
+        reads = {"dout_ptr": dout, "saved_ptrs": (*saved, scanned["states_ptr"])}
+        writes = {"gradient_ptrs": (*like(r, log_w, k), portable.saved(job, blocks.chunk, k.shape[-1], "float32"))}
+        dr, dlog_w, dk, du = Launcher(job, operand).chunks(rwkv6_gradients, blocks, reads, writes)["gradient_ptrs"]
+        du = du.reshape(*u.shape[:2], -1, u.shape[2]).sum(2)
+        return (dr, dlog_w, dk, scanned["out_ptr"], du), scanned["last_ptr"]
+
+    def _scan(self, job: Job, dout: jax.Array | None, first: State, **wanted: Any) -> Buffers:
+        """Forward, or in reverse on `dout`."""
+        (r, log_w, k, v, u), (operand, blocks, spans) = job.inputs, self.config
+        reads = {"input_ptrs": (r, log_w, k, v if dout is None else dout, u), "first_ptr": first}
+        writes = {"last_ptr": job.states(), "maps_ptr": None, "out_ptr": None, "states_ptr": None} | wanted
+        launcher = Launcher(job, operand)
+        return launcher.scan(rwkv6_scan, blocks, reads, writes, SPAN=spans.chunk, REVERSE=dout is not None)

@@ -1,53 +1,59 @@
 """RWKV7's kernels: which to run, with what configuration, on which buffers."""
 
 import dataclasses
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import triton
 from jax import ShapeDtypeStruct
 
+from jaxlin.device import Target
 from jaxlin.kernels import rwkv7 as scans
-from jaxlin.kernels.hopper import rwkv7_backward, rwkv7_forward
+from jaxlin.kernels.hopper.rwkv7_backward import rwkv7_backward
+from jaxlin.kernels.hopper.rwkv7_forward import rwkv7_forward
+from jaxlin.kernels.hopper.rwkv7_summary import rwkv7_summary
 from jaxlin.kernels.rwkv7_gradients import rwkv7_gradients
 from jaxlin.packing import Packing
-from jaxlin.triton import hopper, transforms
+from jaxlin.triton import hopper, portable, stretches
 from jaxlin.triton.launch import Buffers, like
-from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config, state_like
+from jaxlin.triton.portable import Config, Launcher, operand_dtype, rwkv_config
+from jaxlin.triton.stretches import Job
 from jaxlin.triton.transforms import Arrays, State
 
 
-def rwkv7(
-    inputs: Arrays, state: State, packing: Packing | None, implementation: str, compute_capability: int
-) -> tuple[jax.Array, jax.Array]:
+def rwkv7(inputs: Arrays, state: State, packing: Packing | None, target: Target) -> tuple[jax.Array, jax.Array]:
     r, log_w, k, v, a, b = inputs
     K, V = k.shape[-1], v.shape[-1]
-    passes: transforms.Passes
-    if K == V == hopper.TILE and hopper.suits(implementation, compute_capability, r, k, v, a, b):
-        passes, inputs = Hopper(), (r, hopper.readable(log_w), k, v, a, b)
+    kernels: stretches.Recurrence
+    if K == V == hopper.TILE and hopper.suits(target, r, k, v, a, b):
+        kernels, log_w = Hopper(), hopper.readable(log_w)
     else:
-        passes = Portable(compute_capability, rwkv_config(K, V, operand_dtype(r, k, v, a, b)))
-    return transforms.apply(passes, inputs, state, packing)
+        kernels = Portable(rwkv_config(K, V, operand_dtype(r, k, v, a, b)))
+    return stretches.apply(kernels, {"r": r, "log_w": log_w, "k": k, "v": v, "a": a, "b": b}, state, packing, target)
 
 
 class Hopper:
     """One Gluon kernel each way."""
 
-    def forward(
-        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
-    ) -> tuple[jax.Array, jax.Array, Arrays]:
-        writes = {
-            "final_ptr": state_like(*inputs[2:4]),
-            "outputs": like(inputs[3]) + (hopper.saved_tiles(inputs),) * 3 * save,
-        }
-        written = hopper.walk(rwkv7_forward.rwkv7_forward, inputs, packing, {"initial_ptr": state}, writes)
+    def warpgroups(self, K: int, V: int) -> int:
+        return 1
+
+    def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
+        r, log_w, k, v, a, b = job.inputs
+        reads = {"inputs": (log_w, k, a, b, v) if dout is None else (log_w, r, a, b, dout)}
+        writes = {"maps_ptr": job.states(), "added_ptr": job.states()}
+        written = hopper.walk(rwkv7_summary, job, reads, writes, REVERSE=dout is not None)
+        return written["maps_ptr"], written["added_ptr"]
+
+    def forward(self, job: Job, states: State, save: bool) -> tuple[jax.Array, jax.Array, Arrays]:
+        writes = {"final_ptr": job.states(), "outputs": like(job.inputs[3]) + (hopper.saved_tiles(job),) * 3 * save}
+        written = hopper.walk(rwkv7_forward, job, {"inputs": job.inputs, "initial_ptr": states}, writes)
         return written["outputs"][0], written["final_ptr"], written["outputs"][1:]
 
-    def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: State
-    ) -> tuple[Arrays, jax.Array]:
-        reads = {"residuals": (dout, *saved), "dfinal_ptr": dstate}
-        writes = {"dinitial_ptr": state_like(*inputs[2:4]), "results": like(*inputs)}
-        written = hopper.walk(rwkv7_backward.rwkv7_backward, inputs, packing, reads, writes)
+    def backward(self, job: Job, saved: Arrays, dout: jax.Array, dstates: State) -> tuple[Arrays, jax.Array]:
+        reads = {"inputs": job.inputs, "residuals": (dout, *saved), "dfinal_ptr": dstates}
+        written = hopper.walk(rwkv7_backward, job, reads, {"dinitial_ptr": job.states(), "results": like(*job.inputs)})
         return written["results"], written["dinitial_ptr"]
 
 
@@ -55,34 +61,54 @@ class Hopper:
 class Portable:
     """A scan forward, a scan backward, then the other gradients for all spans at once."""
 
-    compute_capability: int
     config: Config
 
-    def forward(
-        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
-    ) -> tuple[jax.Array, jax.Array, Arrays]:
-        v, final, chunk = inputs[3], state_like(*inputs[2:4]), self.config.scans.chunk
-        batch, H, K, V = final.shape
-        spans, chunks = triton.cdiv(v.shape[1], self.config.gradients.chunk), triton.cdiv(v.shape[1], chunk)
-        shapes = (batch, H, spans, K, V), (batch, H, chunks, chunk, chunk), v.shape
-        saved = tuple(ShapeDtypeStruct(shape, self.config.operand) for shape in shapes) if save else None
-        reads, writes = {"initial_ptr": state}, {"final_ptr": final, "out_ptr": like(v)[0], "saved_ptrs": saved}
-        launcher = Launcher(self.compute_capability, self.config.operand, inputs, packing)
-        written = launcher.scan(scans.rwkv7_forward, self.config.scans, reads, writes, SPAN=self.config.gradients.chunk)
+    def warpgroups(self, K: int, V: int) -> int:
+        return self.config.scans.warpgroups(K, V)
+
+    def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
+        """M is the scan from the identity with no values. With arrays for zeros, one kernel gives both if K = V."""
+        r, log_w, k, v, a, b = job.inputs
+
+        def last(values: jax.Array, diagonal: float) -> jax.Array:
+            own = job._replace(inputs=(r, log_w, k, values, a, b), V=values.shape[-1])
+            first = jnp.broadcast_to(diagonal * jnp.eye(k.shape[-1], own.V, dtype="float32"), own.states().shape)
+            if dout is None:
+                return self._forward(own, first, None, None)["final_ptr"]
+            return self._backward(own, saved[1], values, first, None, None, None)["dinitial_ptr"]
+
+        return last(jnp.zeros(k.shape, v.dtype), 1), last(v if dout is None else dout, 0)
+
+    def forward(self, job: Job, states: State, save: bool) -> tuple[jax.Array, jax.Array, Arrays]:
+        v, (operand, blocks, spans) = job.inputs[3], self.config
+        saved = (
+            portable.saved(job, spans.chunk, job.inputs[0].shape[-1] * job.V, operand),
+            portable.saved(job, blocks.chunk, blocks.chunk**2, operand),
+            ShapeDtypeStruct(v.shape, operand),
+        )
+        written = self._forward(job, states, like(v)[0], saved if save else None)
         return written["out_ptr"], written["final_ptr"], written["saved_ptrs"] or ()
 
-    def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Arrays, dout: jax.Array, dstate: State
-    ) -> tuple[Arrays, jax.Array]:
-        (states, invs, u), (operand, scan_blocks, blocks) = saved, self.config
-        launcher = Launcher(self.compute_capability, operand, inputs, packing)
-        dr, dlog_w, dk, dv, da, db, dstates, dx = like(*inputs, states, u)
-        reads = {"invs_ptr": invs, "dout_ptr": dout, "dfinal_ptr": dstate}
-        writes: Buffers = {"dinitial_ptr": state_like(*inputs[2:4]), "dv_ptr": dv, "dstates_ptr": dstates, "dx_ptr": dx}
-        scanned = launcher.scan(scans.rwkv7_backward, scan_blocks, reads, writes, SPAN=blocks.chunk)
-
+    def backward(self, job: Job, saved: Arrays, dout: jax.Array, dstates: State) -> tuple[Arrays, jax.Array]:
+        (states, invs, u), (dr, dlog_w, dk, dv, da, db) = saved, like(*job.inputs)
+        scanned = self._backward(job, invs, dout, dstates, dv, *like(states, u))
         reads = {"states_ptr": states, "u_ptr": u, "dout_ptr": dout}
         reads |= {name: scanned[name] for name in ("dstates_ptr", "dx_ptr")}
-        writes = {"gradient_ptrs": (dr, dlog_w, dk, da, db)}
-        gradients = launcher.chunks(rwkv7_gradients, blocks, reads, writes)["gradient_ptrs"]
+        launcher, writes = Launcher(job, self.config.operand), {"gradient_ptrs": (dr, dlog_w, dk, da, db)}
+        gradients = launcher.chunks(rwkv7_gradients, self.config.gradients, reads, writes)["gradient_ptrs"]
         return (*gradients[:3], scanned["dv_ptr"], *gradients[3:]), scanned["dinitial_ptr"]
+
+    def _forward(self, job: Job, states: State, out: Any, saved: Any) -> Buffers:
+        writes = {"final_ptr": job.states(), "out_ptr": out, "saved_ptrs": saved}
+        return self._scan(scans.rwkv7_forward, job, {"initial_ptr": states}, writes)
+
+    def _backward(
+        self, job: Job, invs: jax.Array, dout: jax.Array, dfinal: State, dv: Any, dstates: Any, dx: Any
+    ) -> Buffers:
+        reads = {"invs_ptr": invs, "dout_ptr": dout, "dfinal_ptr": dfinal}
+        writes = {"dinitial_ptr": job.states(), "dv_ptr": dv, "dstates_ptr": dstates, "dx_ptr": dx}
+        return self._scan(scans.rwkv7_backward, job, reads, writes)
+
+    def _scan(self, kernel: triton.JITFunction, job: Job, reads: Buffers, writes: Buffers) -> Buffers:
+        operand, blocks, spans = self.config
+        return Launcher(job, operand).scan(kernel, blocks, reads, writes, SPAN=spans.chunk)

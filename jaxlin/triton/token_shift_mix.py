@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import triton
 
+from jaxlin.device import Target
 from jaxlin.kernels.token_shift import MASKED, RESET, token_shift_backward, token_shift_forward
 from jaxlin.packing import Packing, unmasked_before
 from jaxlin.triton import transforms
@@ -17,10 +18,8 @@ FORWARD_STRETCH, BACKWARD_STRETCH = 2, 64
 BLOCK = 512  # channels a program
 
 
-def token_shift_mix(
-    inputs: Arrays, state: State, packing: Packing | None, implementation: str, compute_capability: int
-) -> tuple[Arrays, jax.Array]:
-    return transforms.apply(Portable(compute_capability), inputs, state, packing)
+def token_shift_mix(inputs: Arrays, state: State, packing: Packing | None, target: Target) -> tuple[Arrays, jax.Array]:
+    return transforms.apply(Portable(target.compute_capability), inputs, state, packing, target, -1, -1)
 
 
 def _links(packing: Packing | None) -> jax.Array | None:
@@ -83,4 +82,11 @@ class Portable:
         }
         block = min(BLOCK, triton.next_power_of_2(C))
         programs = batch * triton.cdiv(T, stretch) * triton.cdiv(C, block)
-        return launch(kernel, self.compute_capability, programs, reads, writes, T=T, C=C, STRETCH=stretch, BLOCK=block)
+        if programs >= 2**31:
+            raise ValueError(
+                f"token_shift_mix: the kernels need rows * ceil(T / {stretch}) * ceil(C / {block}) < {2**31} on a "
+                f"device, got {programs}. The rows include those of vmap. Split them over several calls."
+            )
+        return launch(
+            kernel, self.compute_capability, (programs,), reads, writes, T=T, C=C, STRETCH=stretch, BLOCK=block
+        )

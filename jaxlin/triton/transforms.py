@@ -1,4 +1,4 @@
-"""What makes a pair of kernel passes a JAX function: `grad`, `vmap`, `checkpoint`, `pmap` and `shard_map`."""
+"""What makes a pair of kernel passes a JAX function: `grad`, `vmap`, `checkpoint`, `pmap` and sharding."""
 
 import functools
 import math
@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jaxlin import device
 from jaxlin.packing import Packing
-from jaxlin.sharding import vary_like
+from jaxlin.sharding import on_rows, vary_like
+from jaxlin.triton.partitioning import partitioned
 
 type Arrays = tuple[jax.Array, ...]
 type State = jax.Array | None
@@ -36,38 +38,68 @@ class Passes(Protocol):
         """The gradients of the inputs and of the initial state."""
 
 
-def apply(passes: Passes, inputs: Arrays, state: State, packing: Packing | None) -> tuple[Any, jax.Array]:
-    """Run `passes` on operands with the same leading axes and `shard_map` types. The first is [..., T, H, K]."""
+def apply(
+    passes: Passes,
+    inputs: Arrays,
+    state: State,
+    packing: Packing | None,
+    target: device.Target,
+    heads: int = -2,
+    state_heads: int = -3,
+) -> tuple[Any, jax.Array]:
+    """Run `passes` on operands with the same leading axes and `shard_map` types. The first is [..., T, H, K].
+
+    Devices may split the work along the axis `state_heads` of the states, and `heads` of all else but the packing.
+    """
     has_state = state is not None
+
+    def run_forward(save: bool, *operands: Any) -> Any:
+        function = functools.partial(passes.forward, save=save)
+        return _lifted(function, target, (heads, state_heads, 0), (heads, state_heads, heads))(*operands)
 
     @jax.custom_vjp
     def op(*operands: Any) -> Any:
-        return _batched(functools.partial(passes.forward, save=False))(*operands)[:2]
+        return run_forward(False, *operands)[:2]
 
     def forward(*operands: Any) -> Any:
         inputs, state, packing = custom_vjp_primal_tree_values(operands)
-        results = _batched(functools.partial(passes.forward, save=True))(inputs, state, packing)
+        results = run_forward(True, inputs, state, packing)
         out, state, saved = jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT_NAME), results)
         return (out, state), (inputs, packing, saved)
 
     def backward(residuals: Any, cotangents: Any) -> Any:
         dout = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, cotangents[0])
         dfinal = None if isinstance(cotangents[1], SymbolicZero) else cotangents[1]
-        gradients, dinitial = _batched(passes.backward)(*residuals, dout, dfinal)
+        function = _lifted(passes.backward, target, (heads, 0, heads, heads, state_heads), (heads, state_heads))
+        gradients, dinitial = function(*residuals, vary_like(dout, residuals), dfinal)
         return gradients, dinitial if has_state else None, None
 
     op.defvjp(forward, backward, symbolic_zeros=True)
     return op(inputs, state, packing)
 
 
-def _batched(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let a function of one leading axis take any number, to which `vmap` adds its own."""
+def _lead(operands: Any) -> int:
+    return jax.tree.leaves(operands)[0].ndim - 3
+
+
+def _lifted(function: Callable[..., Any], target: device.Target, heads: Any, result_heads: Any) -> Callable[..., Any]:
+    """Let a function of one leading axis take any number, to which `vmap` adds its own, and sharded arrays."""
+
+    def folded(*operands: Any) -> Any:
+        lead = jax.tree.leaves(operands)[0].shape[:-3]
+        results = function(*jax.tree.map(lambda x: x.reshape(math.prod(lead), *x.shape[len(lead) :]), operands))
+        return jax.tree.map(lambda y: y.reshape(*lead, *y.shape[1:]), results)
+
+    def local(*operands: Any) -> Any:
+        # JAX cannot partition a call inside `shard_map`, nor one that holds the interpreter's callback.
+        manual, interpreted = jax.sharding.get_abstract_mesh().manual_axes, target.compute_capability == device.NO_GPU
+        if manual or interpreted or jax.device_count() == 1:
+            return folded(*operands)
+        return partitioned(folded, heads, result_heads, _lead(operands), *operands)
 
     @jax.custom_batching.custom_vmap
     def call(*operands: Any) -> Any:
-        lead = jax.tree.leaves(operands)[0].shape[:-3]
-        results = function(*jax.tree.map(lambda x: x.reshape(math.prod(lead), *x.shape[len(lead) :]), operands))
-        return vary_like(jax.tree.map(lambda y: y.reshape(*lead, *y.shape[1:]), results), operands)
+        return on_rows(local, _lead(operands), *operands)
 
     @call.def_vmap
     def _(size: int, mapped: list[Any], *operands: Any) -> Any:

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ..stretches import own
 from . import ptx
 from .tiles import SIZE, Tile, first_column, publish, put, registers, row_index, zeros
 
@@ -19,27 +20,30 @@ def chunk_at(chunk: gl.tensor, H: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _state_rows(state_ptr: gl.tensor, BLOCKS: gl.constexpr) -> gl.tensor:
-    rows = (gl.program_id(0) // BLOCKS).to(gl.int64) * SIZE + row_index()
-    return state_ptr + (rows * BLOCKS + gl.program_id(0) % BLOCKS) * SIZE + first_column()
+def key_block(KEYS: gl.constexpr, VALUES: gl.constexpr) -> gl.tensor:
+    """The number of this program's 64 rows, in states that are KEYS tiles high and VALUES wide."""
+    return own(gl.program_id(0) // (KEYS * VALUES)) * KEYS + gl.program_id(0) // VALUES % KEYS
 
 
 @gluon.jit
-def load_state(state_ptr: gl.tensor | None, BLOCKS: gl.constexpr = 1) -> gl.tensor:
-    """This program's tile of states that are BLOCKS tiles wide, or zeros.
+def _state_rows(state_ptr: gl.tensor, KEYS: gl.constexpr, VALUES: gl.constexpr) -> gl.tensor:
+    rows = key_block(KEYS, VALUES).to(gl.int64) * SIZE + row_index()
+    return state_ptr + (rows * VALUES + gl.program_id(0) % VALUES) * SIZE + first_column()
 
-    `gl.load` would pass it through shared memory, of which there is none to spare.
-    """
+
+@gluon.jit
+def load_state(state_ptr: gl.tensor | None, KEYS: gl.constexpr = 1, VALUES: gl.constexpr = 1) -> gl.tensor:
+    """This program's tile, or zeros. `gl.load` would pass it through shared memory, of which none is spare."""
     if state_ptr is None:
         return zeros()
     else:
-        rows = _state_rows(state_ptr, BLOCKS)
+        rows = _state_rows(state_ptr, KEYS, VALUES)
         return gl.inline_asm(ptx.move_floats(True), ("=&f", "l"), [rows], registers(SIZE, False))
 
 
 @gluon.jit
-def store_state(state_ptr: gl.tensor, state: gl.tensor, BLOCKS: gl.constexpr = 1) -> None:
-    gl.inline_asm(ptx.move_floats(False), ("f", "l"), [state, _state_rows(state_ptr, BLOCKS)])
+def store_state(state_ptr: gl.tensor, state: gl.tensor, KEYS: gl.constexpr = 1, VALUES: gl.constexpr = 1) -> None:
+    gl.inline_asm(ptx.move_floats(False), ("f", "l"), [state, _state_rows(state_ptr, KEYS, VALUES)])
 
 
 @gluon.jit

@@ -9,10 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ..stretches import own, stretch
 from .copies import (
     addresses,
     chunk_at,
     fetch,
+    key_block,
     load_state,
     load_vector,
     new_barrier,
@@ -25,7 +27,7 @@ from .copies import (
 from .decay import chunk_decay, log_w_tiles, split
 from .levels import Blocks, Pair, gradients, join_chunk, scores
 from .packing import carried, delete_masked, load_words, reader_columns, up_to, writer_columns
-from .tiles import SIZE, allocate, done, get, more, pack, publish, put, row_index, start, tile, tiles, tr, zeros
+from .tiles import ROWS, SIZE, allocate, done, get, more, pack, publish, put, row_index, start, tile, tiles, tr, zeros
 
 
 @gluon.jit
@@ -61,14 +63,17 @@ def rwkv6_forward(
 ) -> None:
     arrays = addresses(inputs + outputs, "rwkv6_forward")
     r, log_w, k, v, out = arrays[:5]
-    state, u, memory = load_state(initial_ptr, VALUES), load_vector(u_ptr, gl.program_id(0) // VALUES), allocate()
+    state, u, memory = load_state(initial_ptr, KEYS, VALUES), load_vector(u_ptr, gl.program_id(0) // VALUES), allocate()
     V, S, P, X, Y, Out = tiles(memory, 8, 6)
     keys_ready, v_ready = new_barrier(), new_barrier()
-    fetch((log_w, r, k), _key_tiles(memory, inputs[1].dtype, 0)[0], _places(0, H, KEYS, VALUES)[0], keys_ready, True)
+    first, stop = stretch(chunks, SIZE)
+    fetch(
+        (log_w, r, k), _key_tiles(memory, inputs[1].dtype, 0)[0], _places(first, H, KEYS, VALUES)[0], keys_ready, True
+    )
     if packing_ptr is not None:
-        coming = load_words(packing_ptr, 0, chunks, H * KEYS * VALUES)
+        coming = load_words(packing_ptr, first, chunks, H * KEYS * VALUES)
 
-    for chunk in tl.range(chunks, disable_licm=True):
+    for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
         (_, values_at, _, out_at, saved_at), words = _places(chunk, H, KEYS, VALUES), None
         if packing_ptr is not None:
             words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H * KEYS * VALUES)
@@ -76,7 +81,7 @@ def rwkv6_forward(
         mbarrier.wait(keys_ready, chunk & 1)
         (Wraw, R, K), W = _key_tiles(memory, inputs[1].dtype, chunk)
         next_tiles, next_at = _key_tiles(memory, inputs[1].dtype, chunk + 1)[0], _places(chunk + 1, H, KEYS, VALUES)[0]
-        fetch((log_w, r, k), next_tiles, next_at, keys_ready, chunk + 1 < chunks)
+        fetch((log_w, r, k), next_tiles, next_at, keys_ready, chunk + 1 < stop)
         delete_masked((Wraw, R, K), words)
         split(Wraw, W)
         queries, keys, levels, shares = join_chunk(Pair(R, K, W, u, False))
@@ -96,7 +101,7 @@ def rwkv6_forward(
         send(out, out_at, Out, y)
 
     reclaim()
-    store_state(final_ptr, state, VALUES)
+    store_state(final_ptr, state, KEYS, VALUES)
 
 
 @gluon.jit
@@ -117,19 +122,20 @@ def rwkv6_backward(
     r, log_w, k, v, dout, states, saved_scores, dr, dlog_w, dk, dv = addresses(
         inputs + residuals + shares, "rwkv6_backward"
     )
-    dstate, u, memory = load_state(dfinal_ptr, VALUES), load_vector(u_ptr, gl.program_id(0) // VALUES), allocate()
+    dstate, u, memory = load_state(dfinal_ptr, KEYS, VALUES), load_vector(u_ptr, gl.program_id(0) // VALUES), allocate()
     du = gl.zeros_like(u)
     V, dO, S, P, D, X = tiles(memory, 8, 6)
     keys_ready, values_ready, saved_ready = new_barrier(), new_barrier(), new_barrier()
-    at = _places(chunks - 1, H, KEYS, VALUES)
+    first, stop = stretch(chunks, SIZE)
+    at = _places(stop - 1, H, KEYS, VALUES)
     fetch((log_w, r, k), _key_tiles(memory, inputs[1].dtype, 0)[0], at[0], keys_ready, True)
     fetch((v, dout), (V, dO), at[1], values_ready, True)
     fetch((states, saved_scores), (S, P), at[4], saved_ready, True)
     if packing_ptr is not None:
-        coming = load_words(packing_ptr, chunks - 1, chunks, H * KEYS * VALUES)
+        coming = load_words(packing_ptr, stop - 1, chunks, H * KEYS * VALUES)
 
-    for step in tl.range(chunks, disable_licm=True):
-        chunk, words = chunks - 1 - step, None
+    for step in tl.range(stop - first, disable_licm=True):
+        chunk, words = stop - 1 - step, None
         at, earlier = _places(chunk, H, KEYS, VALUES), _places(chunk - 1, H, KEYS, VALUES)
         if packing_ptr is not None:
             words, coming = coming, load_words(packing_ptr, chunk - 1, chunks, H * KEYS * VALUES)
@@ -141,7 +147,7 @@ def rwkv6_backward(
         queries, keys, levels = join_chunk(pair)[:3]
 
         reclaim()
-        fetch((log_w, r, k), _key_tiles(memory, inputs[1].dtype, step + 1)[0], earlier[0], keys_ready, chunk > 0)
+        fetch((log_w, r, k), _key_tiles(memory, inputs[1].dtype, step + 1)[0], earlier[0], keys_ready, chunk > first)
         put(D, dstate)
         put(X, writer_columns(keys, words))
         publish()
@@ -156,8 +162,8 @@ def rwkv6_backward(
         dV = pack(dV)
         dq, dkeys = done((start(S, tr(dO)), start(D, tr(V))))
         send(dv, at[3], D, dV)
-        fetch((v, dout), (V, dO), earlier[1], values_ready, chunk > 0)
-        fetch((states, saved_scores), (S, P), earlier[4], saved_ready, chunk > 0)
+        fetch((v, dout), (V, dO), earlier[1], values_ready, chunk > first)
+        fetch((states, saved_scores), (S, P), earlier[4], saved_ready, chunk > first)
 
         whole = Blocks(reader_columns(dq, words), writer_columns(dkeys, words), through[:, None] + zeros())
         dR, dK, dW, share = gradients(pair, levels, whole, X)
@@ -171,5 +177,49 @@ def rwkv6_backward(
         store((dr, dlog_w, dk), (R, Wraw, K), at[2])
 
     reclaim()
-    store_state(dinitial_ptr, dstate, VALUES)
-    store_vector(du_ptr, gl.program_id(0), du)
+    store_state(dinitial_ptr, dstate, KEYS, VALUES)
+    store_vector(du_ptr, own(gl.program_id(0)), du)
+
+
+@gluon.jit
+def rwkv6_summary(
+    inputs: gl.tuple,  # descriptors of log_w, k and v; in reverse, of log_w, r and dout
+    packing_ptr: gl.tensor | None,
+    maps_ptr: gl.tensor,
+    added_ptr: gl.tensor,
+    chunks: gl.tensor,
+    H: gl.constexpr,
+    KEYS: gl.constexpr,
+    VALUES: gl.constexpr,
+    REVERSE: gl.constexpr,
+) -> None:
+    """The map of a stretch: see ../stretches.py."""
+    arrays, memory, keys_ready, v_ready = addresses(inputs, "rwkv6_summary"), allocate(), new_barrier(), new_barrier()
+    first, stop = stretch(chunks, SIZE)
+    begin, direction = (stop - 1, -1) if REVERSE else (first, 1)
+    targets, at = _key_tiles(memory, inputs[0].dtype, 0)[0], _places(begin, H, KEYS, VALUES)
+    fetch(arrays[:2], targets[:2], at[0], keys_ready, True)
+    fetch(arrays[2:], targets[2:], at[1], v_ready, True)
+    if packing_ptr is not None:
+        coming = load_words(packing_ptr, begin, chunks, H * KEYS * VALUES)
+    M, N = gl.full([SIZE], 1.0, gl.float32, ROWS), zeros()
+
+    for step in tl.range(stop - first, disable_licm=True):
+        later, words = begin + direction * (step + 1), None
+        if packing_ptr is not None:
+            words, coming = coming, load_words(packing_ptr, later, chunks, H * KEYS * VALUES)
+        mbarrier.wait(keys_ready, step & 1)
+        mbarrier.wait(v_ready, step & 1)
+        next_tiles, next_at = _key_tiles(memory, inputs[0].dtype, step + 1)[0], _places(later, H, KEYS, VALUES)
+        fetch(arrays[:2], next_tiles[:2], next_at[0], keys_ready, first + step + 1 < stop)
+        fetch(arrays[2:], next_tiles[2:], next_at[1], v_ready, first + step + 1 < stop)
+        (Wraw, X, V), W = _key_tiles(memory, inputs[0].dtype, step)
+        delete_masked((Wraw, X, V), words)
+        split(Wraw, W)
+        queries, keys = join_chunk(Pair(X, X, W, M, False))[:2]
+        adds = reader_columns(queries, words) if REVERSE else writer_columns(keys, words)
+        decay = carried(chunk_decay(W), words)
+        M, N = M * decay, done((more(adds, V, N * decay[:, None]),))[0]
+
+    store_vector(maps_ptr, key_block(KEYS, VALUES), M)
+    store_state(added_ptr, N, KEYS, VALUES)

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..decay import LOG2E
+from ..stretches import stretch
 from .copies import (
     add,
     addresses,
@@ -186,13 +187,14 @@ def rwkv7_backward(
     t = Tiles(W, R, K, A, B, V, U, dO, Inv, S, D, dX, Spare)
     key_sources, key_tiles, keys_ready = (log_w, r, k, a, b), (Wraw, R, K, A, B), new_barrier()
     value_sources, value_tiles, values_ready = (v,) + arrays[6:10], (V, dO, S, Inv, U), new_barrier()
-    fetch(key_sources, key_tiles, chunk_at(chunks - 1, H), keys_ready, True)
-    fetch(value_sources, value_tiles, chunk_at(chunks - 1, H), values_ready, True)
+    first, stop = stretch(chunks, SIZE)
+    fetch(key_sources, key_tiles, chunk_at(stop - 1, H), keys_ready, True)
+    fetch(value_sources, value_tiles, chunk_at(stop - 1, H), values_ready, True)
     if packing_ptr is not None:
-        coming = load_words(packing_ptr, chunks - 1, chunks, H)
+        coming = load_words(packing_ptr, stop - 1, chunks, H)
 
-    for step in tl.range(chunks, disable_licm=True):
-        chunk, words = chunks - 1 - step, None
+    for step in tl.range(stop - first, disable_licm=True):
+        chunk, words = stop - 1 - step, None
         i, at, earlier = row_index(), chunk_at(chunk, H), chunk_at(chunk - 1, H)
         if packing_ptr is not None:
             words, coming = coming, load_words(packing_ptr, chunk - 1, chunks, H)
@@ -208,8 +210,8 @@ def rwkv7_backward(
             store_state(dinitial_ptr, dstate)
             dW = harsh_chunk(t, dinitial_ptr, outputs, at, i, words)
             dstate = load_state(dinitial_ptr)
-            fetch(key_sources, key_tiles, earlier, keys_ready, chunk > 0)
-            fetch(value_sources, value_tiles, earlier, values_ready, chunk > 0)
+            fetch(key_sources, key_tiles, earlier, keys_ready, chunk > first)
+            fetch(value_sources, value_tiles, earlier, values_ready, chunk > first)
             put(tr(dWout), dW)
             publish()
             dW = get(dWout)
@@ -244,7 +246,7 @@ def rwkv7_backward(
             dG = now(get(K) * dK)
             send(dk, at, Spare, dK * growth)
             # Into L2, where they must last until the fetch: prefetching any earlier measured slower.
-            prefetch(key_sources + value_sources, key_tiles + value_tiles, earlier, chunk > 0)
+            prefetch(key_sources + value_sources, key_tiles + value_tiles, earlier, chunk > first)
             dB = done((start_key_gradient(t, U, coming_scores, i, words),))[0]
             coming_scores = start_scores(dO, V, U)
             dG = now(dG + get(B) * dB)
@@ -259,8 +261,8 @@ def rwkv7_backward(
             dA = start_query_gradient(t, dX, coming_scores, i - 1, words)
             dA, G = done((dA, start_running_sum(i - 1, t.W)))
             a_packed = load(A)
-            fetch(key_sources, key_tiles, earlier, keys_ready, chunk > 0)
-            fetch(value_sources, value_tiles, earlier, values_ready, chunk > 0)
+            fetch(key_sources, key_tiles, earlier, keys_ready, chunk > first)
+            fetch(value_sources, value_tiles, earlier, values_ready, chunk > first)
             own = unpack(a_packed) * dA
             send(da, at, dX, dA * gl.exp2(G * LOG2E))
 

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..decay import LOG2E
+from ..stretches import stretch
 from .copies import addresses, chunk_at, fetch, load_state, new_barrier, reclaim, send, store, store_state
 from .decay import chunk_decay, get_parts, is_harsh, log_w_tiles, split, start_running_sum
 from .levels import Pair, join_chunk, scores
@@ -90,11 +91,12 @@ def rwkv7_forward(
     V, K, B, S, Inv, L, X, U = tiles(memory, 6, 8)
     key_sources, key_tiles = (log_w, r, k, a, b), (Wraw,) + raw
     keys_ready, v_ready = new_barrier(), new_barrier()
-    fetch(key_sources, key_tiles, chunk_at(0, H), keys_ready, True)
+    first, stop = stretch(chunks, SIZE)
+    fetch(key_sources, key_tiles, chunk_at(first, H), keys_ready, True)
     if packing_ptr is not None:
-        coming = load_words(packing_ptr, 0, chunks, H)
+        coming = load_words(packing_ptr, first, chunks, H)
 
-    for chunk in tl.range(chunks, disable_licm=True):
+    for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
         i, at, words = row_index(), chunk_at(chunk, H), None
         if packing_ptr is not None:
             words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H)
@@ -117,7 +119,7 @@ def rwkv7_forward(
             publish()
             R, A, decay = load(raw[0]), load(raw[2]), chunk_decay(W)
             state = load_state(final_ptr)
-            fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < chunks)
+            fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
         else:
             G = start_running_sum(i, W)
             decay = chunk_decay(W)
@@ -125,7 +127,7 @@ def rwkv7_forward(
             put(K, k_packed)
             put(B, b_packed)
             publish()
-            fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < chunks)
+            fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
             reclaim()
             put_causal((L, X), done((start(A, tr(B)), start(A, tr(K)))), i - 1, words)
             put_causal((U, Inv), done((start(R, tr(B)), start(R, tr(K)))), i, words)

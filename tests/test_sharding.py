@@ -1,0 +1,173 @@
+"""Sharded arrays under plain `jit`, on automatic and explicit meshes, and across processes."""
+
+import functools
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import test_token_shift_mix as token_shift
+from harness import SEQUENCES, assert_close, call, cotangents, differentiate, exact
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxlin
+from jaxlin import reference
+from jaxlin.triton import launch, transforms
+
+AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
+RESETS = np.random.default_rng(0).random((4, 24)) < 0.1
+
+
+def placed(kinds, spec, arrays):
+    """The sequences sharded over a mesh of 2 x 2 CPU devices, and all else replicated."""
+    mesh = jax.make_mesh((2, 2), ("x", "y"), kinds, devices=jax.devices("cpu"))
+    timed = (*SEQUENCES, "x", "delta")
+    return {name: jax.device_put(x, NamedSharding(mesh, spec if name in timed else P())) for name, x in arrays.items()}
+
+
+def weighted(function, arrays, seeds):
+    """`differentiate`, through a loss, so that the seeds need no sharding."""
+
+    def loss(arrays):
+        results = function(**arrays)
+        return sum((x * seed).sum() for x, seed in zip(results, seeds, strict=True)), results
+
+    gradients, (out, state) = jax.grad(loss, has_aux=True)(arrays)
+    return {"out": out, "state": state} | {f"d{name}": x for name, x in gradients.items()}
+
+
+def gathers(compiled):
+    return re.findall(r"= (\S+) all-(?:gather|to-all)", compiled.as_text())
+
+
+def small(sample):
+    arrays = sample(T=24, K=16, V=8, lead=(4,), H=2, dtype="float32")
+    return arrays | {"initial_state": arrays["initial_state"][0]}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "implementation"),
+    [(AUTO, "xla"), (EXPLICIT, "xla"), (EXPLICIT, "interpret")],
+    ids=["auto-xla", "explicit-xla", "explicit-interpret"],
+    indirect=["implementation"],
+)
+@pytest.mark.parametrize("spec", [P("x", None, "y"), P(None, ("x", "y")), P(None, "x", None, "y")], ids=str)
+def test_any_sharding_gives_the_right_answer(sample, kinds, implementation, spec):
+    arrays = small(sample)
+    function = functools.partial(call, resets=RESETS, implementation=implementation)
+    operands = placed(kinds, spec, arrays), cotangents(arrays)
+    compiled = jax.jit(functools.partial(weighted, function)).lower(*operands).compile()
+    got = compiled(*operands)
+    assert_close(jax.device_get(got), exact(arrays, resets=RESETS), "float32")
+    if spec == P("x", None, "y"):
+        assert got["out"].sharding.is_equivalent_to(operands[0]["v"].sharding, 4)
+        assert not [shape for shape in gathers(compiled) if ",24," in shape]
+
+
+def test_a_mesh_with_both_kinds_of_axis():
+    arrays = small(functools.partial(harness.sample, "rwkv6"))
+    sharded = placed((AxisType.Explicit, AxisType.Auto), P("x", None, "y"), arrays)
+    got = jax.jit(functools.partial(weighted, functools.partial(call, implementation="xla")))(
+        sharded, cotangents(arrays)
+    )
+    assert_close(jax.device_get(got), exact(arrays), "float32")
+
+
+def test_vmap_over_an_explicitly_sharded_axis(sample):
+    arrays = small(sample)
+    rows = {name: 0 if name in SEQUENCES else None for name in arrays}
+
+    def function(**x):
+        return jax.vmap(lambda y: call(**y, implementation="interpret"), (rows,))(x)
+
+    operands = placed(EXPLICIT, P("x", None, "y"), arrays), cotangents(arrays)
+    compiled = jax.jit(functools.partial(weighted, function)).lower(*operands).compile()
+    assert_close(jax.device_get(compiled(*operands)), exact(arrays), "float32")
+    assert not [shape for shape in gathers(compiled) if ",24," in shape]
+
+
+@pytest.mark.parametrize("spec", [P(None, None, ("x", "y")), P(None, "x", "y")], ids=str)
+def test_the_token_shift_on_an_explicit_mesh(spec):
+    arrays, seeds = token_shift.sample(8, 8, 2, "float32")
+    function = functools.partial(token_shift.stacked, "interpret")
+    compiled = jax.jit(functools.partial(weighted, function)).lower(placed(EXPLICIT, spec, arrays), seeds).compile()
+    want = jax.jit(functools.partial(differentiate, token_shift.by_definition))(arrays, seeds)
+    assert_close(jax.device_get(compiled(placed(EXPLICIT, spec, arrays), seeds)), want, "float32")
+    assert not [shape for shape in gathers(compiled) if "3,8,8]" in shape]
+
+
+class ScanPasses:
+    """RWKV6's scan in the place of kernels, since the interpreter cannot run inside a partitioned call."""
+
+    def forward(self, inputs, state, packing, *, save):
+        return *reference.rwkv6(inputs, state, packing), (jax.lax.collapse(state, 2),) * save
+
+    def backward(self, inputs, packing, saved, dout, dstate):
+        return jax.vjp(lambda *x: reference.rwkv6(*x, packing), inputs, saved[0].reshape(dstate.shape))[1](
+            (dout, dstate)
+        )
+
+
+@pytest.mark.parametrize("spec", [P("x", None, "y"), P("y", "x"), P(None, None, None, "x")], ids=str)
+def test_partitioned_passes_give_the_right_answer(spec):
+    def function(r, log_w, k, v, u, initial_state):
+        inputs, state = (r, log_w, k, v, jax.lax.broadcast(u, (4,))), jax.lax.broadcast(initial_state, (4,))
+        packing = jaxlin.packing.pack(jnp.asarray(RESETS), None, None, None)
+        return transforms.apply(ScanPasses(), inputs, state, packing, jaxlin.device.Target("triton", 90, None))
+
+    arrays = small(functools.partial(harness.sample, "rwkv6"))
+    got = jax.jit(functools.partial(weighted, function))(placed(AUTO, spec, arrays), cotangents(arrays))
+    assert_close(jax.device_get(got), exact(arrays, resets=RESETS), "float32")
+
+
+@pytest.mark.parametrize("implementation", ["triton", "triton_portable"])
+@pytest.mark.parametrize("kinds", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+@pytest.mark.parametrize("op", [*harness.ARGUMENTS, "token_shift_mix"])
+def test_kernels_see_only_their_devices_rows_and_heads(monkeypatch, op, kinds, implementation):
+    """Each launch gives way to a sum of its operands, which a CPU can compile."""
+    launches = []
+
+    def stand_in(**arguments):
+        buffers = [getattr(x, "base", x) for x in jax.tree.leaves(arguments, lambda x: hasattr(x, "block_shape"))]
+        buffers = [x for x in buffers if hasattr(x, "ndim")]
+        total = sum(x[...].astype("float32").sum() for x in buffers)
+        for x in buffers:
+            if isinstance(x, jax.Ref):
+                x[...] = jnp.full(x.shape, total, x.dtype)
+        launches.append(arguments.get("H") or arguments.get("C"))
+
+    monkeypatch.setattr(launch.jt, "triton_call", stand_in)
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
+    if op == "token_shift_mix":
+        arrays, function = (
+            {"x": np.zeros((4, 1037, 6), "float32"), "mix": np.zeros((1, 6), "float32")},
+            jaxlin.token_shift_mix,
+        )
+    else:
+        arrays, function = harness.sample(op, T=1037, lead=(4,), H=6), call
+
+    def loss(arrays):
+        return sum(x.sum() for x in jax.tree.leaves(function(**arrays, implementation=implementation)))
+
+    compiled = jax.jit(jax.value_and_grad(loss)).lower(placed(kinds, P("x", None, "y"), arrays)).compile()
+    assert not [shape for shape in gathers(compiled) if "1037" in shape]
+    assert 3 in launches
+
+
+def test_two_processes_split_time_between_them():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, Path(__file__).with_name("two_processes.py"), address]
+    processes = [subprocess.Popen([*command, str(n)]) for n in range(2)]
+    try:
+        assert [process.wait(200) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
