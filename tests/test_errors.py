@@ -87,6 +87,14 @@ def test_a_named_kernel_never_falls_back(name, shape, V, message):
         jax.eval_shape(op, v=jax.ShapeDtypeStruct((*shape[:2], V), "bfloat16"), **arrays)
 
 
+def test_more_rows_than_the_kernels_can_count_are_refused_under_vmap_too():
+    x = jax.ShapeDtypeStruct((2**12, 2**20, 1, 8), "bfloat16")
+    with pytest.raises(ValueError, match=re.escape("rows * H * max(T, 256) < 4294967296 on a device, got 4294967296")):
+        jax.eval_shape(jax.vmap(lambda x: jaxlin.retention(x, x, x, implementation="interpret")), x)
+    with pytest.raises(ValueError, match=re.escape("ceil(C / 8) < 2147483648 on a device, got 2147483648")):
+        jax.eval_shape(lambda x: jaxlin.token_shift_mix(x[:, :, 0], x[0, 0], implementation="interpret"), x)
+
+
 def test_the_default_takes_heads_too_wide_for_the_kernels(monkeypatch):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
     check(None, sample(T=3, K=300, V=8))

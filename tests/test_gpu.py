@@ -26,22 +26,22 @@ from test_lowering import CONFIGURATIONS, loss, shapes
 import jaxlin
 
 
-def crowded(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, packed=True):
+def crowded(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, packed=True, T=300):
     """Arguments with more heads than a GPU runs at once, and with mild and harsh chunks side by side."""
     rng = np.random.default_rng(8)
-    arrays = harness.sample(op, T=300, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
+    arrays = harness.sample(op, T=T, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
     if "log_w" in arrays:
-        arrays["log_w"][rng.random((6, 300, 3)) < 0.01] = -7
-    return arrays, {"resets": rng.random((6, 300)) < 0.01, "mask": rng.random((6, 300)) < 0.99} if packed else {}
+        arrays["log_w"][rng.random((6, T, 3)) < 0.01] = -7
+    return arrays, {"resets": rng.random((6, T)) < 0.01, "mask": rng.random((6, T)) < 0.99} if packed else {}
 
 
-def assert_right_when_crowded(implementation, arrays, options, states=True):
+def assert_right_when_crowded(implementation, arrays, options, states=True, copies=24):
     seeds = cotangents(arrays)
     if not states:
         arrays, seeds = {name: x for name, x in arrays.items() if name != "initial_state"}, (seeds[0], None)
 
     def repeat(x):
-        return jnp.broadcast_to(x, (24, *x.shape))
+        return jnp.broadcast_to(x, (copies, *x.shape))
 
     @jax.jit
     def step(*operands):
@@ -75,6 +75,12 @@ def test_portable_configurations_are_right_and_repeatable(op, K, V, dtype):
 @pytest.mark.parametrize("states", [False, True])
 def test_the_fastest_kernels_are_right_and_repeatable(op, K, log_w_dtype, packed, states):
     assert_right_when_crowded("triton", *crowded(op, K, K, log_w_dtype=log_w_dtype, packed=packed), states)
+
+
+@pytest.mark.parametrize("op", harness.ARGUMENTS)
+@pytest.mark.parametrize("packed", [False, True])
+def test_stretches_are_right_and_repeatable(gpu_kernels, op, packed):
+    assert_right_when_crowded(gpu_kernels, *crowded(op, packed=packed, T=1700), copies=2)
 
 
 def test_a_nan_stays_in_its_head(sample, kernels):
@@ -142,8 +148,8 @@ def test_more_chunks_than_a_grid_axis_holds(sample, gpu_kernels):
 )
 def test_memory_beyond_inputs_and_outputs(gpu_kernels, op, on_hopper, portable):
     hopper = gpu_kernels == "triton" and jaxlin.device.compute_capability() == 90
-    arrays = shapes(op, T=4096)
-    v, state = arrays["v"], jax.ShapeDtypeStruct((4, 2, 64, 64), "float32")
+    arrays = shapes(op, T=4096, rows=40)
+    v, state = arrays["v"], jax.ShapeDtypeStruct((40, 2, 64, 64), "float32")
     function = functools.partial(call, implementation=gpu_kernels)
 
     def arrays_held(function, *arguments, **keywords):
@@ -161,5 +167,5 @@ def test_retention_scans_for_the_gradient_of_its_decay_only_if_that_is_wanted(le
     def gradients(arrays):
         return {name: x for name, x in jax.grad(loss)(arrays).items() if learned or name != "log_gamma"}
 
-    text = jax.jit(gradients).lower(shapes("retention")).compile().as_text()
+    text = jax.jit(gradients).lower(shapes("retention", T=300)).compile().as_text()
     assert text.count(f'custom_call_target="{CUSTOM_CALL_TARGET_NAME}"') == 2 + learned

@@ -52,7 +52,9 @@ def test_documents_and_gaps_that_cross_stretches(kernels, op):
 
 
 @ops
-@pytest.mark.parametrize(("K", "V", "dtype"), [(40, 24, "float32"), (128, 192, "bfloat16")])
+@pytest.mark.parametrize(
+    ("K", "V", "dtype"), [(40, 24, "float32"), pytest.param(128, 192, "bfloat16", marks=pytest.mark.gpu)]
+)
 def test_other_widths(kernels, op, K, V, dtype):
     check(kernels, long(op, K=K, V=V, dtype=dtype, H=1, log_w=-0.003, log_gamma=-0.003))
 
@@ -88,8 +90,7 @@ def test_a_million_tokens_agree_with_chained_calls(gpu_kernels, op):
 @ops
 def test_memory_grows_no_faster_than_time(gpu_kernels, op):
     def held(T):
-        arrays = {name: x.update(shape=(1, T, 2, 64)) if x.ndim == 4 else x for name, x in shapes(op).items()}
         step = jax.grad(lambda x: call(**x, implementation=gpu_kernels)[0].sum())
-        return jax.jit(step).lower(arrays).compile().memory_analysis().temp_size_in_bytes
+        return jax.jit(step).lower(shapes(op, T=T, rows=1)).compile().memory_analysis().temp_size_in_bytes
 
     assert held(327680) <= 10 * held(32768)

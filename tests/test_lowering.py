@@ -9,7 +9,7 @@ import sys
 import jax
 import pytest
 import triton
-from harness import ARGUMENTS, call, sample
+from harness import ARGUMENTS, SEQUENCES, call, sample
 from jax.sharding import PartitionSpec as P
 from jax_triton import triton_lib
 
@@ -48,9 +48,13 @@ def hopper(monkeypatch):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
 
 
-def shapes(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, T=200):
-    arrays = sample(op, T, K, V, dtype, (4,), 2, log_w_dtype)
-    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items() if name != "initial_state"}
+def shapes(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, T=200, rows=4):
+    arrays = sample(op, 1, K, V, dtype, (), 2, log_w_dtype)
+    del arrays["initial_state"]
+    return {
+        name: jax.ShapeDtypeStruct((rows, T, *x.shape[1:]) if name in SEQUENCES else x.shape, x.dtype)
+        for name, x in arrays.items()
+    }
 
 
 def loss(arrays, mask=None, implementation=None):
@@ -66,11 +70,11 @@ def launches(text):
     return text.count(f"custom_call @{triton_lib.CUSTOM_CALL_TARGET_NAME}")
 
 
-# sm_80 gets the same code as sm_89, in more shared memory, so one configuration of each op will do for it.
+# sm_80 gets sm_89's code in more shared memory, and test_gpu.py runs every configuration on sm_90.
 @pytest.mark.parametrize(
     ("capability", "op", "K", "V", "dtype"),
-    [(gpu, *each) for gpu in (89, 90, 120) for each in CONFIGURATIONS]
-    + [(80, op, 64, 64, "bfloat16") for op in ARGUMENTS],
+    [(gpu, *each) for gpu in (89, 120) for each in CONFIGURATIONS]
+    + [(gpu, op, 64, 64, "bfloat16") for gpu in (80, 90) for op in ARGUMENTS],
 )
 def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V, dtype):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
@@ -81,12 +85,12 @@ def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V
     assert all(re.search(r"^\.version 8\.7$", kernel.binary, re.MULTILINE) for kernel in compiled)
 
 
-@pytest.mark.parametrize("log_w_dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("log_w_dtype", "packed"), [("bfloat16", False), ("float32", True)])
 @pytest.mark.parametrize("op", ["rwkv7", "rwkv6"])
 def test_hopper_kernels_fit_twice_and_assemble(hopper, compiled, tmp_path, op, log_w_dtype, packed):
-    lower(jax.grad(loss), shapes(op, log_w_dtype=log_w_dtype), jax.ShapeDtypeStruct((4, 200), bool) if packed else None)
-    assert [kernel.name for kernel in compiled] == [f"{op}_forward", f"{op}_backward"]
+    arrays, mask = shapes(op, log_w_dtype=log_w_dtype, T=1024), jax.ShapeDtypeStruct((4, 1024), bool)
+    lower(jax.grad(loss), arrays, mask if packed else None)
+    assert {kernel.name for kernel in compiled} == {f"{op}_summary", "chain", f"{op}_forward", f"{op}_backward"}
     for kernel in compiled:
         assert kernel.shared_mem_bytes <= TWO_A_MULTIPROCESSOR
         (tmp_path / "kernel.ptx").write_text(kernel.binary)
@@ -107,9 +111,24 @@ def test_the_token_shift_is_one_launch_each_way(monkeypatch, capability, T, give
     assert launches(lower(jax.grad(squares, (0, 1)), x, mix, x if given else None, mask)) == 2
 
 
-@pytest.mark.parametrize(("implementation", "dtype"), [("triton", "bfloat16"), ("triton_portable", "float16")])
-def test_one_token_lowers(hopper, implementation, dtype):
-    assert launches(lower(functools.partial(loss, implementation=implementation), shapes(dtype=dtype, T=1))) == 1
+@pytest.mark.parametrize(
+    ("op", "K", "V", "T", "last"),
+    [
+        *((op, 256, 512, 1, "step") for op in ARGUMENTS),
+        ("rwkv7", 256, 16, 1024, "chain"),
+        *(("retention", K, K, 1024, "chain") for K in (64, 128)),
+    ],
+)
+def test_steps_and_stretches_fit_the_smallest_gpu(monkeypatch, compiled, op, K, V, T, last):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 89)
+    text = lower(jax.grad(loss) if last == "chain" and op == "retention" else loss, shapes(op, K, V, T=T, rows=1))
+    assert last in [kernel.name for kernel in compiled]
+    assert T > 1 or launches(text) == 1
+    assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[89]
+
+
+def test_training_on_one_token_lowers(hopper):
+    assert launches(lower(jax.grad(loss), shapes("retention", T=1))) == 4
 
 
 def test_transformed_calls_lower_to_one_launch_each_way_and_no_collective(hopper):

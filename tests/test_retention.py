@@ -31,8 +31,7 @@ def test_the_decay_gradient_does_not_drift_with_length(implementation):
 
 @pytest.mark.parametrize("T", [257, 512, 700])
 def test_the_gradient_of_q_replays_whole_and_ragged_spans(kernels, T):
-    rng = np.random.default_rng(2)
-    check(kernels, sample("retention", T=T, lead=()), resets=rng.random(T) < 0.003, mask=rng.random(T) < 0.9)
+    check(kernels, sample("retention", T=T, lead=()))
 
 
 def test_retnets_real_heads(implementation):

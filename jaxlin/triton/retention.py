@@ -30,9 +30,9 @@ def retention_blocks(K: int, operand: str, roomy: bool = False) -> Blocks:
         return Blocks(32, 64, 64, 4, 2)
     if K <= 64:
         return Blocks(64, 64, 64, 4, 3)
-    if K <= 128:
-        return Blocks(64, 128, 128, 8, 3) if roomy else Blocks(32, 128, 128, 8, 4)
-    return Blocks(32, 256, 128, 8, 3)
+    if not roomy:
+        return Blocks(32, 128, 128, 8, 4)
+    return Blocks(64, 128, 128, 8, 3) if K <= 128 else Blocks(32, 256, 128, 8, 3)
 
 
 class Scan(NamedTuple):
@@ -80,10 +80,14 @@ class Portable:
         return (*results[::-1], *self._head_gradients(job, states, dout, dstates)), written["last_ptr"]
 
     def _together(self, job: Job) -> int:
-        """How many of the scans of dv, dk and dq share a launch. Only narrow heads have the registers to replay."""
+        """How many of the scans of dv, dk and dq share a launch.
+
+        Replaying pays only where memory alone is the limit: in narrow heads, without packing, over several spans.
+        """
         if len(set(like(*job.inputs[:3]))) > 1:
             return 1
-        return 3 if job.V <= 64 and self.operand == "bfloat16" else 2
+        light = job.V <= 64 and self.operand == "bfloat16" and job.packing is None
+        return 3 if light and job.inputs[0].shape[1] > SPAN.value else 2
 
     def _run(self, job: Job, scans: list[Scan], **wanted: Any) -> tuple[list[jax.Array], Buffers]:
         """Scans of the same types in one launch: their results, and what else it wrote."""

@@ -43,7 +43,7 @@ class Hopper:
         r, log_w, k, v, a, b = job.inputs
         reads = {"inputs": (log_w, k, a, b, v) if dout is None else (log_w, r, a, b, dout)}
         writes = {"maps_ptr": job.states(), "added_ptr": job.states()}
-        written = hopper.walk(rwkv7_summary, job, reads, writes, REVERSE=dout is not None)
+        written = hopper.walk(rwkv7_summary, job, reads, writes, advance=hopper.TILE if dout is None else -hopper.TILE)
         return written["maps_ptr"], written["added_ptr"]
 
     def forward(self, job: Job, states: State, save: bool) -> tuple[jax.Array, jax.Array, Arrays]:

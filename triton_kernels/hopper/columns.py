@@ -1,42 +1,21 @@
 """Moving values between the columns of a tile in registers.
 
 Columns 2 or 4 apart lie in neighbouring threads. All others lie in one thread, so moving between them only renames
-registers, and the compiler computes a value that fills a block of them once.
+registers, and the assembler computes a value that fills a block of them once.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .tiles import SIZE, pack, registers, shuffled
-
-
-@gluon.jit
-def _split(x: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
-    """The even and the odd blocks of HALF columns."""
-    return gl.split(x.reshape(SIZE, x.shape[1] // HALF // 2, 2, HALF).permute(0, 1, 3, 2))
-
-
-@gluon.jit
-def _merge(even: gl.tensor, odd: gl.tensor) -> gl.tensor:
-    return _laid_out(gl.join(even, odd).permute(0, 1, 3, 2))
-
-
-@gluon.jit
-def _laid_out(x: gl.tensor) -> gl.tensor:
-    width: gl.constexpr = x.numel // SIZE
-    packed: gl.constexpr = x.dtype == gl.int32
-    layout: gl.constexpr = registers(width * (1 + packed), packed).layout
-    return gl.convert_layout(x.reshape(SIZE, width), layout, assert_trivial=True)
+from . import ptx
+from .blocks import GROUP
+from .tiles import SIZE, pack, registers, repeated
 
 
 @gluon.jit
 def across(x: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
-    """x with each block of HALF columns in its sibling's place."""
-    if HALF == 2 or HALF == 4:
-        return shuffled(x, HALF // 2, True)
-    else:
-        even, odd = _split(x, HALF)
-        return _merge(odd, even)
+    """x with each block of HALF columns in its sibling's place. For 2 and 4, a block must hold one value."""
+    return gl.inline_asm(ptx.swap_blocks(x.shape[1] // 2, HALF), ("=&f", "f"), [x], x.type, is_pure=True)
 
 
 @gluon.jit
@@ -51,22 +30,16 @@ def block_sums(x: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def groups(x: gl.tensor) -> gl.tuple:
     """A tile as four groups of columns."""
-    result = ()
-    for n in gl.static_range(2):
-        first, second = _split(_laid_out(_split(x, x.shape[1] // 2)[n]), x.shape[1] // 4)
-        result += (_laid_out(first), _laid_out(second))
-    return result
-
-
-@gluon.jit
-def _beside(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    return _merge(left.reshape(SIZE, 1, left.shape[1]), right.reshape(SIZE, 1, left.shape[1]))
+    packed: gl.constexpr = x.dtype == gl.int32
+    types: gl.constexpr = repeated(registers(GROUP, packed), 4)
+    return gl.inline_asm(ptx.rename, ("=&r", "=&r", "=&r", "=&r", "r"), [x], types, is_pure=True)
 
 
 @gluon.jit
 def side_by_side(x: gl.tuple) -> gl.tensor:
     """Four groups as a tile."""
-    return _beside(_beside(x[0], x[1]), _beside(x[2], x[3]))
+    packed: gl.constexpr = x[0].dtype == gl.int32
+    return gl.inline_asm(ptx.rename, ("=&r", "r", "r", "r", "r"), x, registers(SIZE, packed), is_pure=True)
 
 
 @gluon.jit

@@ -156,8 +156,23 @@ def block_product(outputs: Operands, inputs: Operands) -> str:
 
 
 @gluon.constexpr_function
-def shuffle(lanes: int) -> str:
-    return f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;"
+def swap_blocks(count: int, half: int) -> str:
+    """Exchange sibling blocks of `half` columns, in so many float32 registers."""
+    (swapped, x), lines = _operands(count, count), []
+    for n, register in enumerate(swapped):
+        if half not in (2, 4):
+            lines.append(f"mov.b32 {register}, {x[n ^ max(half // 2, 1)]};")
+        elif n % 2:
+            lines.append(f"mov.b32 {register}, {swapped[n - 1]};")
+        else:
+            lines.append(f"shfl.sync.bfly.b32 {register}, {x[n]}, {half // 2}, 31, -1;")
+    return "\n".join(lines)
+
+
+@gluon.constexpr_function
+def rename(outputs: Operands, inputs: Operands) -> str:
+    """The same registers, grouped into other tensors."""
+    return "\n".join(f"mov.b32 {new}, {old};" for new, old in zip(sum(outputs, ()), sum(inputs, ()), strict=True))
 
 
 @gluon.constexpr_function

@@ -40,15 +40,16 @@ def rwkv7_summary(
     maps_ptr: gl.tensor,
     added_ptr: gl.tensor,
     chunks: gl.tensor,
+    advance: gl.tensor,  # 64 tokens, or -64 in reverse. As a constant, it would double the time to compile
     H: gl.constexpr,
-    REVERSE: gl.constexpr,
 ) -> None:
     arrays, memory = addresses(inputs, "rwkv7_summary"), allocate()
     Wraw, W = log_w_tiles(memory, inputs[0].dtype, 0)
     x, a, b, V, Adds, Writes, L, Inv, SM, SN, UM, UN = tiles(memory, 2, 12)
     key_tiles, raw, keys_ready, v_ready = (Wraw, x, a, b), (x, x, a, b), new_barrier(), new_barrier()
     first, stop = stretch(chunks, SIZE)
-    begin, direction = (stop - 1, -1) if REVERSE else (first, 1)
+    reverse, direction = advance < 0, advance // SIZE
+    begin = gl.where(reverse, stop - 1, first)
     fetch(arrays[:4], key_tiles, chunk_at(begin, H), keys_ready, True)
     if packing_ptr is not None:
         coming = load_words(packing_ptr, begin, chunks, H)
@@ -64,31 +65,31 @@ def rwkv7_summary(
         delete_masked(key_tiles, words)
         split(Wraw, W)
         harsh, decay = is_harsh(W), chunk_decay(W)
-        if REVERSE:
-            M, N = M * gl.where(harsh, 1.0, decay)[:, None], N * gl.where(harsh, 1.0, decay)[:, None]
+        if reverse & ~harsh:
+            M, N = M * decay[:, None], N * decay[:, None]
         put(SM, M)
         put(SN, N)
         if harsh:
             store_state(maps_ptr, M)  # out of the way
             store_state(added_ptr, N)
             (coupling, _, rb, ak), (R, B, A, K) = harsh_operands(W, raw, (UM, UN), 0)
-            put(tr(UM), B if REVERSE else A)
-            put(tr(Writes), A if REVERSE else B)
-            put(tr(Adds), R if REVERSE else K)
+            put(tr(UM), gl.where(reverse, B, A))
+            put(tr(Writes), gl.where(reverse, A, B))
+            put(tr(Adds), gl.where(reverse, R, K))
             publish()
-            reads, score = load(UM), rb if REVERSE else ak
+            reads, score = load(UM), gl.where(reverse, rb, ak)
             fetch(arrays[:4], key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
             M, N = load_state(maps_ptr) * decay[:, None], load_state(added_ptr) * decay[:, None]
         else:
             R, K, A, B = mild_operands(done((start_running_sum(i, W),))[0], W, raw)
-            put(Writes, A if REVERSE else B)
-            put(Adds, R if REVERSE else K)
+            put(Writes, gl.where(reverse, A, B))
+            put(Adds, gl.where(reverse, R, K))
             publish()
             fetch(arrays[:4], key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
-            reads = B if REVERSE else A
+            reads = gl.where(reverse, B, A)
             found = done((start(reads, tr(Writes)), start(reads, tr(Adds))))
             coupling, score = pack(found[0]), pack(found[1])
-        if REVERSE:
+        if reverse:
             put(tr(L), on_from(coupling, i + 1, words))
             reads, score = writers(reads, words), on_from(score, i, words)
             adds, writes = reader_columns(tr(Adds), words), reader_columns(tr(Writes), words)
@@ -105,17 +106,16 @@ def rwkv7_summary(
         put(UM, um)
         put(UN, un)
         inverse = invert(L, Inv, i)
-        if REVERSE:
+        if reverse:
             publish()
-            um, un = done((start(tr(Inv), UM), start(tr(Inv), UN)))
-        else:
-            um, un = done((start(inverse, UM), start(inverse, UN)))
+            inverse = load(tr(Inv))
+        um, un = done((start(inverse, UM), start(inverse, UN)))
         put(UM, um)
         put(UN, un)
         publish()
         M, N = done((more(writes, UM, M), more(writes, UN, N)))
-        if not REVERSE:
-            M, N = M * gl.where(harsh, 1.0, decay)[:, None], N * gl.where(harsh, 1.0, decay)[:, None]
+        if ~reverse & ~harsh:
+            M, N = M * decay[:, None], N * decay[:, None]
 
     store_state(maps_ptr, M)
     store_state(added_ptr, N)

@@ -125,12 +125,6 @@ def as_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
-@gluon.jit
-def shuffled(x: gl.tensor, LANES: gl.constexpr, PURE: gl.constexpr) -> gl.tensor:
-    """x of the thread whose lane differs from this one's in the bits of LANES."""
-    return gl.inline_asm_elementwise(ptx.shuffle(LANES), "=r,r", [x], x.dtype, PURE, 1)
-
-
 # Between shared memory and registers.
 
 
@@ -213,14 +207,14 @@ def more(x: Operand, y: Tile, total: gl.tensor) -> gl.tensor:
 @gluon.jit
 def done(totals: gl.tuple, PENDING: gl.constexpr = 0) -> gl.tuple:
     """Wait, in every warp, for all but the last PENDING products. `totals` may be read from here on."""
-    types: gl.constexpr = _repeated(registers(SIZE, False), len(totals))
+    types: gl.constexpr = repeated(registers(SIZE, False), len(totals))
     totals = gl.inline_asm(ptx.wait(PENDING), ptx.tied(32 * len(totals)), totals, types)
     gl.barrier()
     return totals
 
 
 @gluon.constexpr_function
-def _repeated(x: gl.base_type, count: int) -> list[gl.base_type]:
+def repeated(x: gl.base_type, count: int) -> list[gl.base_type]:
     return [x] * count
 
 
@@ -243,7 +237,8 @@ def _bound(column: gl.tensor) -> gl.tensor:
     """A column of each row as ptx.band compares it: twice, as a normal bf16 number, less the thread's first."""
     # The next thread holds the same bound. Taking its copy hides from the assembler that masks repeat, so it
     # recomputes each one rather than hold it in 16 registers.
-    return (shuffled(column, 1, False) - first_column() + 0x4000) * 0x10001
+    column = gl.inline_asm_elementwise("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "=r,r", [column], gl.int32, False, 1)
+    return (column - first_column() + 0x4000) * 0x10001
 
 
 @gluon.jit
