@@ -58,7 +58,8 @@ def tokens(arrays, which):
 
 def with_nan(arrays, mask):
     return {
-        name: np.where(mask[..., None, None], x, x * np.nan) if name in SEQUENCES else x for name, x in arrays.items()
+        name: np.where(mask[..., None, None], x, np.full_like(x, np.nan)) if name in SEQUENCES else x
+        for name, x in arrays.items()
     }
 
 

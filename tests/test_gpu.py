@@ -54,6 +54,8 @@ def assert_right_when_crowded(implementation, arrays, options, states=True, copi
     for got, copies_agree in results:
         assert copies_agree
         assert_identical(got, results[0][0])
+    operands = jax.device_put((arrays, seeds, options))
+    assert np.all(jax.device_get([step(*operands)[1] for _ in range(300)]))  # a race may show in one call of a hundred
 
 
 @pytest.mark.gpu

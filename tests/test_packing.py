@@ -66,7 +66,7 @@ def test_masked_tokens_are_as_if_deleted_with_their_ids(sample, implementation):
     arrays, kept = sample(T=24), ~np.isin(np.arange(24), range(8, 16))
     mask = np.stack([kept, np.zeros(24, bool)])
     dout, dstate = cotangents(arrays)
-    seeds = np.where(mask[..., None, None], dout, dout * np.nan), dstate
+    seeds = np.where(mask[..., None, None], dout, np.full_like(dout, np.nan)), dstate
     got = run(implementation, with_nan(arrays, mask), seeds, mask=mask, segment_ids=np.int8(~kept))
     want = exact(tokens(arrays, kept), (dout[:, kept], dstate))
     assert_close(

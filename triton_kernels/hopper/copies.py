@@ -89,7 +89,7 @@ def fetch(
     arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.shared_memory_descriptor, wanted: gl.tensor
 ) -> None:
     """Start to copy one block of each array to its tile; `barrier` flips when all have come."""
-    gl.barrier()
+    publish()  # after a bare barrier, the copy can overtake a warp's last load from the tile
     if wanted:
         _copy("load", arrays, tiles, at, barrier)
 

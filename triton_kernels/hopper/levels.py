@@ -17,8 +17,8 @@ from triton.experimental.gluon import language as gl
 
 from ..decay import exp
 from .blocks import GROUP, block_ones, block_zeros, flipped, load_block, times_flipped
-from .columns import across, block_sums, distance, groups, is_later, paired, side_by_side
-from .tiles import Tile, as_column, done, pack, product, publish, put, start, tr, unpack
+from .columns import across, block_sums, column_index, distance, groups, is_later, paired, side_by_side
+from .tiles import Tile, as_column, done, pack, product, publish, put, row_index, start, tr, unpack
 
 
 class Pair(NamedTuple):
@@ -27,7 +27,7 @@ class Pair(NamedTuple):
     R: Tile
     K: Tile
     W: gl.tuple  # log_w, as in decay.py
-    u: gl.tensor  # for each channel, the weight of a token's score with itself
+    u: gl.tensor  # for each channel, its weight on the diagonal: a token's score with itself is r' diag(u) k
     after: gl.tensor  # whether a query reads after its own token's decay
 
 
@@ -88,8 +88,7 @@ def join_chunk(pair: Pair) -> gl.tuple:
     x, none = block_zeros(), pack(block_zeros())
     q, k, decay, shares = (x, x, x, x), (x, x, x, x), (x, x, x, x), (none, none, none, none)
     for group in tl.range(4, disable_licm=True):
-        r, tokens, levels, whole = _join_group(pair, group)
-        share = paired(times_flipped(flipped(r * as_column(pair.u, r) * tokens.k), block_ones()), 0)
+        (levels, whole), share = _join_group(pair, group)[2:], none
         for n in gl.static_range(4):
             share |= paired(times_flipped(flipped(levels[n].X), flipped(levels[n].X)), 1 << n)
         q, k, decay, shares = (
@@ -109,13 +108,14 @@ def join_chunk(pair: Pair) -> gl.tuple:
 
 
 @gluon.jit
-def scores(levels: gl.tuple, shares: gl.tensor, X: Tile, Y: Tile) -> gl.tensor:
-    """A chunk's scores from `join_chunk`, packed, and mirrored in their diagonal. X and Y are scratch."""
+def scores(levels: gl.tuple, shares: gl.tensor, diagonal: gl.tensor, X: Tile, Y: Tile) -> gl.tensor:
+    """A chunk's scores from `join_chunk`, packed, and mirrored in this diagonal. X and Y are scratch."""
     put(X, shares)
     put(Y, levels[0].X)
     publish()
     identity = paired(block_ones(), 0)
     near, middle = done((start(side_by_side((identity, identity, identity, identity)), X), start(tr(Y), Y)))
+    near = gl.where(row_index()[:, None] == column_index(near), diagonal[:, None], near)
     P = gl.where(distance(shares) < GROUP, pack(near), pack(middle))
     put(X, levels[1].X)
     publish()

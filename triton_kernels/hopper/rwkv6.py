@@ -27,7 +27,25 @@ from .copies import (
 from .decay import chunk_decay, log_w_tiles, split
 from .levels import Blocks, Pair, gradients, join_chunk, scores
 from .packing import carried, delete_masked, load_words, reader_columns, up_to, writer_columns
-from .tiles import ROWS, SIZE, allocate, done, get, more, pack, publish, put, row_index, start, tile, tiles, tr, zeros
+from .tiles import (
+    COLUMNS,
+    ROWS,
+    SIZE,
+    allocate,
+    allocate_vector,
+    done,
+    get,
+    more,
+    pack,
+    publish,
+    put,
+    row_index,
+    start,
+    tile,
+    tiles,
+    tr,
+    zeros,
+)
 
 
 @gluon.jit
@@ -65,6 +83,8 @@ def rwkv6_forward(
     r, log_w, k, v, out = arrays[:5]
     state, u, memory = load_state(initial_ptr, KEYS, VALUES), load_vector(u_ptr, gl.program_id(0) // VALUES), allocate()
     V, S, P, X, Y, Out = tiles(memory, 8, 6)
+    Bonus = allocate_vector()
+    Bonus.store(u)
     keys_ready, v_ready = new_barrier(), new_barrier()
     first, stop = stretch(chunks, SIZE)
     fetch(
@@ -75,17 +95,18 @@ def rwkv6_forward(
 
     for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
         (_, values_at, _, out_at, saved_at), words = _places(chunk, H, KEYS, VALUES), None
-        if packing_ptr is not None:
-            words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H * KEYS * VALUES)
         fetch((v,), (V,), values_at, v_ready, True)
         mbarrier.wait(keys_ready, chunk & 1)
         (Wraw, R, K), W = _key_tiles(memory, inputs[1].dtype, chunk)
         next_tiles, next_at = _key_tiles(memory, inputs[1].dtype, chunk + 1)[0], _places(chunk + 1, H, KEYS, VALUES)[0]
         fetch((log_w, r, k), next_tiles, next_at, keys_ready, chunk + 1 < stop)
+        if packing_ptr is not None:
+            words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H * KEYS * VALUES)
         delete_masked((Wraw, R, K), words)
         split(Wraw, W)
         queries, keys, levels, shares = join_chunk(Pair(R, K, W, u, False))
-        p = up_to(scores(levels, shares, X, Y), row_index(), words)
+        bonus = gl.sum(get(R) * get(K) * Bonus.load(COLUMNS)[None, :], 1)
+        p = up_to(scores(levels, shares, bonus, X, Y), row_index(), words)
         reclaim()
         put(X, reader_columns(queries, words))
         put(S, state)
@@ -206,13 +227,13 @@ def rwkv6_summary(
 
     for step in tl.range(stop - first, disable_licm=True):
         later, words = begin + direction * (step + 1), None
-        if packing_ptr is not None:
-            words, coming = coming, load_words(packing_ptr, later, chunks, H * KEYS * VALUES)
         mbarrier.wait(keys_ready, step & 1)
         mbarrier.wait(v_ready, step & 1)
         next_tiles, next_at = _key_tiles(memory, inputs[0].dtype, step + 1)[0], _places(later, H, KEYS, VALUES)
         fetch(arrays[:2], next_tiles[:2], next_at[0], keys_ready, first + step + 1 < stop)
         fetch(arrays[2:], next_tiles[2:], next_at[1], v_ready, first + step + 1 < stop)
+        if packing_ptr is not None:
+            words, coming = coming, load_words(packing_ptr, later, chunks, H * KEYS * VALUES)
         (Wraw, X, V), W = _key_tiles(memory, inputs[0].dtype, step)
         delete_masked((Wraw, X, V), words)
         split(Wraw, W)

@@ -47,6 +47,7 @@ from .tiles import (
     TWO_ONES,
     Tile,
     allocate,
+    allocate_vector,
     done,
     either,
     filled,
@@ -182,8 +183,7 @@ def rwkv7_backward(
     Wraw, W = log_w_tiles(memory, inputs[1].dtype, 0)
     D, Spare, dX, R, K, A, B, V, U, dO, Inv, S = tiles(memory, 2, 12)
     dWout = tile(memory, 2, gl.float32) if inputs[1].dtype == gl.float32 else Spare
-    # What the incoming state adds to dlog_w.
-    Entering = gl.allocate_shared_memory(gl.float32, [SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    Entering = allocate_vector()  # what the incoming state adds to dlog_w
     t = Tiles(W, R, K, A, B, V, U, dO, Inv, S, D, dX, Spare)
     key_sources, key_tiles, keys_ready = (log_w, r, k, a, b), (Wraw, R, K, A, B), new_barrier()
     value_sources, value_tiles, values_ready = (v,) + arrays[6:10], (V, dO, S, Inv, U), new_barrier()

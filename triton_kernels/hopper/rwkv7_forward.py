@@ -62,7 +62,8 @@ def harsh_operands(W: gl.tuple, raw: gl.tuple, scratch: gl.tuple, FIRST: gl.cons
     for n in tl.range(FIRST, 4, disable_licm=True):
         pair = harsh_pair(W, raw, (n == 1) | (n == 2), n % 2 == 1)
         queries, keys, levels, shares = join_chunk(pair)
-        found, operands = found[1:] + (scores(levels, shares, *scratch),), operands[2:] + (queries, keys)
+        P = scores(levels, shares, gl.sum(get(pair.R) * get(pair.K), 1), *scratch)
+        found, operands = found[1:] + (P,), operands[2:] + (queries, keys)
     return found[FIRST:], operands
 
 
@@ -98,9 +99,9 @@ def rwkv7_forward(
 
     for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
         i, at, words = row_index(), chunk_at(chunk, H), None
+        fetch((v,), (V,), at, v_ready, True)
         if packing_ptr is not None:
             words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H)
-        fetch((v,), (V,), at, v_ready, True)
         mbarrier.wait(keys_ready, chunk & 1)
         delete_masked(key_tiles, words)
 

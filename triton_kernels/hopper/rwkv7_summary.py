@@ -58,9 +58,9 @@ def rwkv7_summary(
 
     for step in tl.range(stop - first, disable_licm=True):
         chunk, i, words = begin + direction * step, row_index(), None
+        fetch(arrays[4:], (V,), chunk_at(chunk, H), v_ready, True)
         if packing_ptr is not None:
             words, coming = coming, load_words(packing_ptr, chunk + direction, chunks, H)
-        fetch(arrays[4:], (V,), chunk_at(chunk, H), v_ready, True)
         mbarrier.wait(keys_ready, step & 1)
         delete_masked(key_tiles, words)
         split(Wraw, W)

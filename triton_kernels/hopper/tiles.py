@@ -66,6 +66,12 @@ def allocate() -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
+def allocate_vector() -> gl.shared_memory_descriptor:
+    """Room to turn a value for each row into one for each column. The compiler does see these accesses."""
+    return gl.allocate_shared_memory(gl.float32, [SIZE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def tile(memory: gl.shared_memory_descriptor, N: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> Tile:
     """Tile N. A float32 tile takes up tile N + 1 too, and N must be even."""
     if DTYPE == gl.float32:
