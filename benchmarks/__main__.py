@@ -54,7 +54,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if missing := set(arguments.peers) - set(installed):
         parser.error(f"not installed: {', '.join(missing)}. See docs/benchmarks.md.")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave memory for fla
+    if "fla" in arguments.peers:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave it some memory
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmarks need a GPU, and JAX runs on {jax.default_backend()}.")
 

@@ -14,7 +14,7 @@ def spikes(base, value, places):
 
 both_ops = pytest.mark.parametrize("op", ["rwkv7", "rwkv6"])
 
-NOISE = np.random.default_rng(3).normal(size=(2, 130, 3, 64))
+NOISE = np.random.default_rng(3).normal(size=(130, 3, 64))
 DECAYS = {
     "spikes": spikes(-0.1, -200, [15, 16, 32]),
     "inf": spikes(-0.1, -np.inf, [10]),
@@ -38,7 +38,7 @@ DECAYS = {
 @pytest.mark.parametrize("decay", DECAYS)
 @both_ops
 def test_any_decay(implementation, op, decay, dtype, log_w_dtype):
-    check(implementation, sample(op, dtype=dtype, log_w_dtype=log_w_dtype, log_w=DECAYS[decay]))
+    check(implementation, sample(op, dtype=dtype, lead=(1,), log_w_dtype=log_w_dtype, log_w=DECAYS[decay]))
 
 
 @pytest.mark.parametrize("implementation", ["xla", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)

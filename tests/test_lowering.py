@@ -70,11 +70,11 @@ def launches(text):
     return text.count(f"custom_call @{triton_lib.CUSTOM_CALL_TARGET_NAME}")
 
 
-# sm_80 gets sm_89's code in more shared memory, and test_gpu.py runs every configuration on sm_90.
+# sm_80 and sm_120 get sm_89's products in no less shared memory, and test_gpu.py runs every configuration on sm_90.
 @pytest.mark.parametrize(
     ("capability", "op", "K", "V", "dtype"),
-    [(gpu, *each) for gpu in (89, 120) for each in CONFIGURATIONS]
-    + [(gpu, op, 64, 64, "bfloat16") for gpu in (80, 90) for op in ARGUMENTS],
+    [(89, *each) for each in CONFIGURATIONS]
+    + [(gpu, op, K, K, "bfloat16") for gpu, K in ((80, 64), (90, 64), (120, 256)) for op in ARGUMENTS],
 )
 def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V, dtype):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)

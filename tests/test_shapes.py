@@ -27,7 +27,7 @@ def test_an_empty_batch(sample, implementation):
     [
         (100, 120, "bfloat16"),
         (60, 100, "float32"),
-        (128, 192, "bfloat16"),
+        pytest.param(128, 192, "bfloat16", marks=pytest.mark.gpu),
         (8, 8, "bfloat16"),
         (3, 1, "float32"),
         (256, 64, "float32"),

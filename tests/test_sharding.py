@@ -25,6 +25,12 @@ AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
 RESETS = np.random.default_rng(0).random((4, 24)) < 0.1
 
 
+@pytest.fixture(autouse=True)
+def several_devices(monkeypatch):
+    """The meshes here are of CPU devices, which JAX does not count on a machine with a GPU."""
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+
+
 def placed(kinds, spec, arrays):
     """The sequences sharded over a mesh of 2 x 2 CPU devices, and all else replicated."""
     mesh = jax.make_mesh((2, 2), ("x", "y"), kinds, devices=jax.devices("cpu"))
