@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 
 
-def check(op: str, name: str | None) -> str | None:
-    """The axis name, or None if there is nothing to exchange."""
+def check(op: str, name: str | None) -> None:
     names = jax.sharding.get_abstract_mesh().manual_axes
     if name is not None and name not in names:
         around = f"one of {tuple(names)}" if names else "but there is none around this call"
@@ -17,7 +16,6 @@ def check(op: str, name: str | None) -> str | None:
             f"{op}: time_axis_name must be an axis of a shard_map or pmap, {around}, got {name!r}. "
             "Under plain jit, leave it out."
         )
-    return None if name is None or jax.lax.axis_size(name) == 1 else name
 
 
 def mapped(M: jax.Array, x: jax.Array) -> jax.Array:
@@ -30,6 +28,8 @@ def incoming(M: jax.Array, N: jax.Array, name: str, reverse: bool = False) -> ja
     Each round doubles how many maps a device has composed, so D devices take about log2(D) rounds.
     """
     devices = range(jax.lax.axis_size(name))[:: -1 if reverse else 1]
+    if len(devices) == 1:
+        return jnp.zeros_like(N)
 
     def received(x: jax.Array, distance: int) -> jax.Array:
         return jax.lax.ppermute(x, name, list(zip(devices, devices[distance:], strict=False)))

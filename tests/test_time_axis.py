@@ -55,6 +55,11 @@ def test_gradients_flow_through_both_states(sample, implementation, devices):
 
 
 @on_the_cpu
+def test_an_axis_of_one_device(implementation):
+    assert_right(implementation, 1, small(functools.partial(harness.sample, "retention")), {"segment_ids": IDS})
+
+
+@on_the_cpu
 def test_documents_cross_devices(sample, implementation):
     assert_right(implementation, 8, with_nan(small(sample), MASK), {"segment_ids": IDS, "mask": MASK})
 

@@ -53,7 +53,8 @@ def state_dtype(inputs: Iterable[jax.Array]) -> DTypeLike:
 
 def target(op: str, implementation: Implementation, time_axis_name: str | None) -> device.Target:
     capability = device.NO_GPU if implementation == "interpret" else device.compute_capability()
-    return device.Target(implementation, capability, time_axis.check(op, time_axis_name))
+    time_axis.check(op, time_axis_name)
+    return device.Target(implementation, capability, time_axis_name)
 
 
 def backend(op: str, target: device.Target) -> Callable[..., Any]:

@@ -78,7 +78,7 @@ class Passes:
     def forward(
         self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
     ) -> tuple[jax.Array, jax.Array, Any]:
-        job, axis = self._job(inputs, packing), self.target.time_axis_name
+        job, axis = self._job(inputs, packing), self._axis()
         if not save and axis is None and inputs[0].shape[1] <= step.MOST_TOKENS:
             return *step.step(dict(zip(self.names, inputs, strict=True)), state, packing, job.compute_capability), ()
         state = None if state is None else zero_if_reset_first(state, packing)
@@ -89,9 +89,14 @@ class Passes:
         self, inputs: Arrays, packing: Packing | None, saved: Any, dout: jax.Array, dstate: State
     ) -> tuple[Arrays, State]:
         job = self._job(inputs, packing)
-        dstates = entering(self.kernels, job, dstate, self.target.time_axis_name, dout, saved)
+        dstates = entering(self.kernels, job, dstate, self._axis(), dout, saved)
         gradients, dstates = self.kernels.backward(job, saved, dout, dstates)
         return gradients, None if dstates is None else dstates[:, :, 0]
+
+    def _axis(self) -> str | None:
+        """The mesh axis to exchange states along, if it has more than one device."""
+        name = self.target.time_axis_name
+        return None if name is None or jax.lax.axis_size(name) == 1 else name
 
     def _job(self, inputs: Arrays, packing: Packing | None) -> Job:
         (batch, T, H, K), V = inputs[0].shape, inputs[self.names.index("v")].shape[-1]
