@@ -14,7 +14,7 @@ from jaxlin.packing import Packing, pack, zero_masked
 from jaxlin.sharding import vary_like
 
 MAX_K, MAX_V = 256, 512
-MAX_CHANNELS = 2**25  # the kernels count the elements within a chunk in 32 bits
+MAX_CHANNELS = 2**22  # the kernels count the elements within a chunk, and within its shares, in 32 bits
 
 
 def run(
