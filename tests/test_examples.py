@@ -30,7 +30,7 @@ def test_training_follows_the_scan():
     np.testing.assert_allclose(got, want, atol=0.01)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/sharding.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/sharding.md", "docs/layers.md"])
 def test_documented_code(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     names = {}

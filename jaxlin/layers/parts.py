@@ -1,0 +1,61 @@
+"""What the blocks share. Each part computes in its input's dtype, but normalises in float32."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxlin
+
+type Parameters = dict[str, jax.Array]
+
+LAYER_NORM_EPSILON, GROUP_NORM_EPSILON = 1e-5, 64e-5
+
+
+class State(NamedTuple):
+    """What an RWKV block carries from one call to the next, in float32. None stands for zeros."""
+
+    att_token: jax.Array | None = None  # [..., C]
+    recurrence: jax.Array | None = None  # [..., H, K, V]
+    ffn_token: jax.Array | None = None  # [..., C]
+
+
+def linear(p: Parameters, name: str, x: jax.Array) -> jax.Array:
+    """The weight is [out, in], as PyTorch keeps it."""
+    return x @ p[f"{name}.weight"].T.astype(x.dtype)
+
+
+def times(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return x @ matrix.astype(x.dtype)
+
+
+def heads(x: jax.Array, H: int) -> jax.Array:
+    return x.reshape(*x.shape[:-1], H, x.shape[-1] // H)
+
+
+def channels(x: jax.Array) -> jax.Array:
+    return jax.lax.collapse(x, x.ndim - 2)
+
+
+def _standardised(x: jax.Array, epsilon: float) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=epsilon)
+
+
+def layer_norm(p: Parameters, name: str, x: jax.Array) -> jax.Array:
+    return (_standardised(x, LAYER_NORM_EPSILON) * p[f"{name}.weight"] + p[f"{name}.bias"]).astype(x.dtype)
+
+
+def group_norm(p: Parameters, x: jax.Array) -> jax.Array:
+    """[..., H, V] to float32 [..., C]."""
+    return channels(_standardised(x, GROUP_NORM_EPSILON)) * p["att.ln_x.weight"] + p["att.ln_x.bias"]
+
+
+def shift(p: Parameters, names: list[str], x: jax.Array, token: jax.Array | None, options: dict[str, Any]) -> Any:
+    """x mixed with the token before it by each of these parameters, and the last token."""
+    return jaxlin.token_shift_mix(x, jnp.stack([p[name] for name in names]), initial_state=token, **options)
+
+
+def unmasked(x: jax.Array, options: dict[str, Any]) -> jax.Array:
+    """Zeros in place of masked tokens, which may hold NaN and would pass it to the parameters' gradients."""
+    return x if options.get("mask") is None else jnp.where(jnp.asarray(options["mask"])[..., None], x, 0)

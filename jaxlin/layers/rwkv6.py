@@ -1,0 +1,95 @@
+"""The RWKV6 block: a time mix and a channel mix, each after a layer norm and around a residual."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxlin
+from jaxlin.layers import parameters
+from jaxlin.layers.parts import Parameters, State, group_norm, heads, layer_norm, linear, shift, times, unmasked
+
+MIXES = [f"att.time_maa_{name}" for name in "wkvrg"]
+FFN_MIXES = ["ffn.time_maa_k", "ffn.time_maa_r"]
+MIX_RANK, DECAY_RANK = 32, 64
+LARGEST_EXPONENT = 80.0  # the decay is 0 long before, and past 88 the gradient would be 0 * inf
+
+
+def layout(layer: int) -> parameters.Layout:
+    axes = {"att.time_faaaa": "H N"} | parameters.norms_layout(layer)
+    axes |= dict.fromkeys(["att.time_maa_x", *MIXES, "att.time_decay", *FFN_MIXES], "H*N")
+    axes |= {f"att.{name}.weight": "H*N H*N" for name in ("receptance", "key", "value", "gate", "output")}
+    axes |= {"att.time_maa_w2": "5 M H*N", "att.time_maa_w1": "H*N 5*M"}
+    axes |= {"att.time_decay_w1": "H*N W", "att.time_decay_w2": "W H*N"}
+    return axes | {"ffn.key.weight": "F H*N", "ffn.value.weight": "H*N F", "ffn.receptance.weight": "H*N H*N"}
+
+
+def load(checkpoint: Mapping[str, Any], layer: int) -> Parameters:
+    """The parameters under `blocks.{layer}.` in an official checkpoint."""
+    return parameters.load("rwkv6", layout(layer), checkpoint, layer)
+
+
+def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 64) -> Parameters:
+    """Fresh float32 parameters for one of `layers` blocks."""
+    parameters.check_sizes("rwkv6", width, head_size, layer, layers)
+    keys, C, hidden = iter(jax.random.split(key, 7)), width, max(32, int(3.5 * width) // 32 * 32)
+    depth, ramp = layer / max(layers - 1, 1), np.linspace(0, 1, C)
+    own = (np.arange(C) / C) ** (1 - layer / layers)  # the share of a token itself in its mix
+
+    values = parameters.initial_norms(C, layer, layers)
+    values |= dict.fromkeys(["att.time_maa_x", "att.time_maa_w", "att.time_maa_k", *FFN_MIXES], 1 - own)
+    values |= dict.fromkeys(["att.time_maa_r", "att.time_maa_g"], 1 - own**0.5)
+    for name, gain in {"receptance": 1, "key": 0.1, "value": 1, "gate": 0.1}.items():
+        values[f"att.{name}.weight"] = parameters.orthogonal(keys, gain, C, C)
+    values |= {
+        "att.time_maa_v": 1 - own - 0.3 * depth,
+        "att.time_maa_w1": np.zeros((C, 5 * MIX_RANK)),
+        "att.time_maa_w2": jax.random.uniform(next(keys), (5, MIX_RANK, C), minval=-0.01, maxval=0.01),
+        "att.time_decay": -6 + 5 * ramp ** (0.7 + 1.3 * depth),
+        "att.time_decay_w1": np.zeros((C, DECAY_RANK)),
+        "att.time_decay_w2": jax.random.uniform(next(keys), (DECAY_RANK, C), minval=-0.01, maxval=0.01),
+        "att.time_faaaa": (depth * (1 - ramp) + np.resize([0, 0.1, -0.1], C)).reshape(-1, head_size),
+        "att.output.weight": np.zeros((C, C)),
+        "ffn.key.weight": parameters.orthogonal(keys, 1, hidden, C),
+        "ffn.value.weight": np.zeros((C, hidden)),
+        "ffn.receptance.weight": np.zeros((C, C)),
+    }
+    return {name: jnp.asarray(values[name], jnp.float32) for name in layout(layer)}
+
+
+def block(p: Parameters, x: jax.Array, state: State | None = None, **options: Any) -> tuple[jax.Array, State]:
+    """x [..., T, C] after the block, and the state.
+
+    `options` are those of `jaxlin.rwkv6`: resets, segment_ids, mask, time_axis_name and implementation.
+    """
+    state, x = state or State(), unmasked(x, options)
+    x = layer_norm(p, "ln0", x) if "ln0.weight" in p else x
+    change, att_token, recurrence = _time_mix(p, layer_norm(p, "ln1", x), state, options)
+    x += change
+    (xk, xr), ffn_token = shift(p, FFN_MIXES, layer_norm(p, "ln2", x), state.ffn_token, options)
+    hidden = jax.nn.relu(linear(p, "ffn.key", xk)) ** 2
+    x += jax.nn.sigmoid(linear(p, "ffn.receptance", xr)) * linear(p, "ffn.value", hidden)
+    return unmasked(x, options), State(att_token, recurrence, ffn_token)
+
+
+def _time_mix(p: Parameters, x: jax.Array, state: State, options: dict[str, Any]) -> tuple[jax.Array, ...]:
+    # Each token decides its own five mixes, so the shift gives only the token before it, and what they are read from.
+    weights = jnp.stack([jnp.ones_like(p["att.time_maa_x"]), p["att.time_maa_x"]])
+    (previous, source), token = jaxlin.token_shift_mix(x, weights, initial_state=state.att_token, **options)
+    hidden = jnp.split(jnp.tanh(times(source, p["att.time_maa_w1"])), len(MIXES), -1)
+    xw, xk, xv, xr, xg = (
+        (x + (previous - x) * (p[name] + times(hidden[n], p["att.time_maa_w2"][n]))).astype(x.dtype)
+        for n, name in enumerate(MIXES)
+    )
+
+    u = p["att.time_faaaa"]
+    z = times(jnp.tanh(times(xw, p["att.time_decay_w1"])), p["att.time_decay_w2"]).astype(jnp.float32)
+    log_w = -jnp.exp(jnp.minimum(p["att.time_decay"] + z, LARGEST_EXPONENT))
+    r, k, v = (
+        heads(linear(p, f"att.{name}", y), len(u)) for name, y in (("receptance", xr), ("key", xk), ("value", xv))
+    )
+    out, recurrence = jaxlin.rwkv6(r, k, v, log_w=heads(log_w, len(u)), u=u, initial_state=state.recurrence, **options)
+    gated = group_norm(p, out) * jax.nn.silu(linear(p, "att.gate", xg))
+    return linear(p, "att.output", gated.astype(x.dtype)), token, recurrence

@@ -1,0 +1,134 @@
+"""The RWKV7 block: a time mix and a channel mix, each after a layer norm and around a residual."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxlin
+from jaxlin.layers import parameters
+from jaxlin.layers.parts import (
+    Parameters,
+    State,
+    channels,
+    group_norm,
+    heads,
+    layer_norm,
+    linear,
+    shift,
+    times,
+    unmasked,
+)
+
+MIXES = {
+    "att.x_r": 0.2,
+    "att.x_w": 0.9,
+    "att.x_k": 0.7,
+    "att.x_v": 0.7,
+    "att.x_a": 0.9,
+    "att.x_g": 0.2,
+}  # initial powers
+VALUE_RESIDUAL = ("att.v0", "att.v1", "att.v2")  # the first block has none, though checkpoints may hold them
+FASTEST_DECAY = np.exp(-0.5).item()
+SMALLEST_NORM = 1e-12
+
+
+def layout(layer: int) -> parameters.Layout:
+    axes = {"att.r_k": "H N"} | parameters.norms_layout(layer)
+    axes |= dict.fromkeys([*MIXES, "att.w0", "att.a0", "att.v0", "att.k_k", "att.k_a", "ffn.x_k"], "H*N")
+    axes |= {f"att.{name}.weight": "H*N H*N" for name in ("receptance", "key", "value", "output")}
+    for name in "wavg":
+        axes |= {f"att.{name}1": f"H*N {name.upper()}", f"att.{name}2": f"{name.upper()} H*N"}
+    axes |= {"ffn.key.weight": "F H*N", "ffn.value.weight": "H*N F"}
+    return {name: each for name, each in axes.items() if layer or name not in VALUE_RESIDUAL}
+
+
+def load(checkpoint: Mapping[str, Any], layer: int) -> Parameters:
+    """The parameters under `blocks.{layer}.` in an official checkpoint."""
+    return parameters.load("rwkv7", layout(layer), checkpoint, layer, VALUE_RESIDUAL)
+
+
+def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 64) -> Parameters:
+    """Fresh float32 parameters for one of `layers` blocks, as RWKV-LM's training starts from."""
+    parameters.check_sizes("rwkv7", width, head_size, layer, layers)
+    keys, C = iter(jax.random.split(key, 8)), width
+    depth, height = layer / max(layers - 1, 1), 1 - layer / layers
+    place, ramp = np.arange(C) / C, np.linspace(0, 1, C)
+    in_head = np.tile(np.linspace(-1, 1, head_size), C // head_size)
+    zigzag = in_head * np.abs(in_head)
+
+    values = parameters.initial_norms(C, layer, layers)
+    values |= {name: 1 - place ** (power * height) for name, power in MIXES.items()}
+    for name, factor in {"w": 2.5, "a": 2.5, "v": 1.7, "g": 5}.items():
+        rank = 32 * max(1, round(factor * C**0.5 / 32))
+        values[f"att.{name}1"] = np.zeros((C, rank))
+        values[f"att.{name}2"] = parameters.orthogonal(keys, 0.1 * max(1, rank / C) ** 0.5, rank, C)
+    values |= {
+        "att.w0": -5.5 + 6 * ramp ** (1 + depth**0.3) + 2.5 * zigzag,
+        "att.a0": -0.39 + 0.4 * ramp + 0.3 * zigzag,
+        "att.v0": 0.93 - 0.4 * ramp,
+        "att.k_k": 0.76 - 0.1 * ramp,
+        "att.k_a": np.full(C, 1.02),
+        "att.r_k": np.full((C // head_size, head_size), -0.04),
+        "att.receptance.weight": parameters.orthogonal(keys, 1, C, C),
+        "att.key.weight": parameters.orthogonal(keys, 0.1, C, C),
+        "att.value.weight": parameters.orthogonal(keys, 1, C, C),
+        "att.output.weight": np.zeros((C, C)),
+        "ffn.x_k": 1 - place ** (height**4),
+        "ffn.key.weight": parameters.orthogonal(keys, 1, 4 * C, C),
+        "ffn.value.weight": np.zeros((C, 4 * C)),
+    }
+    return {name: jnp.asarray(values[name], jnp.float32) for name in layout(layer)}
+
+
+def block(
+    p: Parameters, x: jax.Array, v_first: jax.Array | None = None, state: State | None = None, **options: Any
+) -> tuple[jax.Array, jax.Array, State]:
+    """x [..., T, C] after the block, the first block's values for the next one, and the state.
+
+    `options` are those of `jaxlin.rwkv7`: resets, segment_ids, mask, time_axis_name and implementation.
+    """
+    if (v_first is None) == ("att.v0" in p):
+        wanted = "the first block's v_first" if v_first is None else "no v_first, being the first"
+        raise ValueError(f"rwkv7: this block takes {wanted}. Pass each block the v_first that the one before returned.")
+    state, x = state or State(), unmasked(x, options)
+    x = layer_norm(p, "ln0", x) if "ln0.weight" in p else x
+    mixed, att_token = shift(p, list(MIXES), layer_norm(p, "ln1", x), state.att_token, options)
+    change, v_first, recurrence = _time_mix(p, mixed, v_first, state.recurrence, options)
+    x += change
+    (xk,), ffn_token = shift(p, ["ffn.x_k"], layer_norm(p, "ln2", x), state.ffn_token, options)
+    x += linear(p, "ffn.value", jax.nn.relu(linear(p, "ffn.key", xk)) ** 2)
+    return unmasked(x, options), v_first, State(att_token, recurrence, ffn_token)
+
+
+def _time_mix(
+    p: Parameters,
+    mixed: tuple[jax.Array, ...],
+    v_first: jax.Array | None,
+    state: jax.Array | None,
+    options: dict[str, Any],
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    (xr, xw, xk, xv, xa, xg), H, dtype = mixed, len(p["att.r_k"]), mixed[0].dtype
+
+    def gate(name: str, hidden: jax.Array) -> jax.Array:
+        return jax.nn.sigmoid(p[f"att.{name}0"] + times(hidden, p[f"att.{name}2"]).astype(jnp.float32))
+
+    r, k, v = linear(p, "att.receptance", xr), linear(p, "att.key", xk), linear(p, "att.value", xv)
+    log_w = -FASTEST_DECAY * gate("w", jnp.tanh(times(xw, p["att.w1"])))
+    rate = gate("a", times(xa, p["att.a1"]))
+    if v_first is None:
+        v_first = v
+    else:
+        v = (v + (v_first - v) * gate("v", times(xv, p["att.v1"]))).astype(dtype)
+    kk = heads(k.astype(jnp.float32) * p["att.k_k"], H)
+    # The floor stands under the root, where it also keeps the gradient at a zero key finite.
+    kk *= jax.lax.rsqrt(jnp.maximum((kk**2).sum(-1, keepdims=True), SMALLEST_NORM**2))
+    r, k, v = (heads(y.astype(dtype), H) for y in (r, k * (1 + (rate - 1) * p["att.k_a"]), v))
+    a, b = -kk.astype(dtype), (kk * heads(rate, H)).astype(dtype)
+    out, state = jaxlin.rwkv7(r, k, v, log_w=heads(log_w, H), a=a, b=b, initial_state=state, **options)
+
+    bonus = channels((r.astype(jnp.float32) * k * p["att.r_k"]).sum(-1, keepdims=True) * v)
+    g = times(jax.nn.sigmoid(times(xg, p["att.g1"])), p["att.g2"])
+    return linear(p, "att.output", ((group_norm(p, out) + bonus) * g).astype(dtype)), v_first, state
