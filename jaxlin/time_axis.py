@@ -6,6 +6,7 @@ one column if it is diagonal.
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 
 def check(op: str, name: str | None) -> None:
@@ -16,6 +17,11 @@ def check(op: str, name: str | None) -> None:
             f"{op}: time_axis_name must be an axis of a shard_map or pmap, {around}, got {name!r}. "
             "Under plain jit, leave it out."
         )
+
+
+def identity(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """The M of this shape that changes nothing."""
+    return jnp.broadcast_to(jnp.ones(1, dtype) if shape[-1] == 1 else jnp.eye(shape[-1], dtype=dtype), shape)
 
 
 def mapped(M: jax.Array, x: jax.Array) -> jax.Array:

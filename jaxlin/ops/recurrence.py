@@ -105,8 +105,7 @@ def _map(
     packing: Packing | None,
 ) -> jax.Array:
     """The M of time_axis.py: what becomes of the identity without values. It is diagonal unless `a` reads the state."""
-    K, n = state.shape[-2], order.index("v")
-    identity = jnp.eye(K, dtype=state.dtype) if "a" in order else jnp.ones((K, 1), state.dtype)
-    values = jnp.zeros((*inputs[n].shape[:-1], identity.shape[1]), state.dtype)
-    operands = (*inputs[:n], values, *inputs[n + 1 :]), jax.lax.broadcast(identity, state.shape[:-2])
+    width, n = state.shape[-2] if "a" in order else 1, order.index("v")
+    values = jnp.zeros((*inputs[n].shape[:-1], width), state.dtype)
+    operands = (*inputs[:n], values, *inputs[n + 1 :]), time_axis.identity((*state.shape[:-1], width), state.dtype)
     return backend(*vary_like(operands, state), packing)[1]

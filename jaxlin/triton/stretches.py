@@ -117,9 +117,8 @@ def entering(
         return None if first is None else first[:, :, None]
     (M, N), reverse = kernels.summarise(job, dout, saved), dout is not None
     if axis is not None:
-        shape = *M.shape[:2], *M.shape[3:]
-        identity = jnp.ones(shape) if shape[-1] == 1 else jnp.broadcast_to(jnp.eye(shape[-1]), shape)
-        whole = _chain(job, M, None, identity.astype(M.dtype), reverse)[1], _chain(job, M, N, first, reverse)[1]
+        identity = time_axis.identity(M.shape[:2] + M.shape[3:], M.dtype)
+        whole = _chain(job, M, None, identity, reverse)[1], _chain(job, M, N, first, reverse)[1]
         arriving = time_axis.incoming(*whole, axis, reverse)
         first = arriving if first is None else first + arriving
     return _chain(job, M, N, first, reverse)[0]
