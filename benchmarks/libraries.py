@@ -73,13 +73,15 @@ def jla_rwkv7(r: jax.Array, k: jax.Array, v: jax.Array, *, log_w: jax.Array, har
 def jla(case: Case, inputs: Inputs) -> Contenders:
     from jla.ops.mosaic_gpu.scalar_gate import simple_gla
 
-    def as_retention(log_gamma: jax.Array | None = None, **others: Any) -> Any:
-        log_gamma = jnp.asarray(default_log_gamma(case.H)) if log_gamma is None else log_gamma
-        return simple_gla(g=jnp.broadcast_to(log_gamma, (case.B, case.T, case.H)), **others)
+    def as_retention(g: jax.Array, log_gamma: jax.Array | None = None, **others: Any) -> Any:
+        return simple_gla(g=g if log_gamma is None else jnp.broadcast_to(log_gamma, g.shape), **others)
 
     ops: dict[str, Any] = {"rwkv7": functools.partial(jla_rwkv7, harsh=case.harsh), "retention": as_retention}
     if case.op not in ops or case.dtype != "bfloat16" or case.K not in (64, 128) or case.decode:
         return {}
+    if case.op == "retention":  # as an argument: XLA would take many seconds to fold a constant
+        g = jnp.broadcast_to(jnp.asarray(default_log_gamma(case.H)), (case.B, case.T, case.H))
+        inputs = inputs._replace(packing=inputs.packing | {"g": g})
     step = jax_step(functools.partial(ops[case.op], output_final_state=case.states), case)
     return {"jla": [from_jax(step, inputs)]}
 

@@ -17,6 +17,7 @@ CHANGES: list[dict[str, Any]] = [
     *({"H": H} for H in (12, 20, 40, 64)),
     *({"H": 2048 // K, "K": K} | direction for K in (32, 128, 256) for direction in ({}, FORWARD)),
     *({"dtype": dtype} | direction for dtype in ("float16", "float32") for direction in ({}, FORWARD)),
+    *({"H": 2048 // K, "K": K, "dtype": "float32"} for K in (32, 128, 256)),
     *({option: True} for option in ("packed", "masked", "states", "vmap")),
     *({"B": B, "T": T} | FORWARD for B, T in ((1, 9), (64, 9), (1, 200), (1, 4096), (4, 4096), (9, 4096), (1, 131072))),
     *({"B": B, "T": 1, "decode": True} | FORWARD for B in (1, 64)),

@@ -107,3 +107,10 @@ def test_one_token_repeated(implementation):
 @pytest.mark.parametrize("K", [2, 8, 16, 24])
 def test_few_channels_that_hardly_decay(kernels, K):
     check(kernels, sample(T=128, K=K, V=32, lead=(1,), log_w=-0.001))
+
+
+@both_ops
+def test_keys_beyond_the_range_of_float16_queries(kernels, op):
+    arrays = sample(op, T=40, lead=(), H=1, log_w=DECAYS["all_2"])
+    arrays |= {"r": arrays["r"].astype("float16"), "k": (arrays["k"] * 1e6).astype("bfloat16")}
+    assert_close({"out": call(**arrays, implementation=kernels)[0]}, {"out": exact(arrays)["out"]})

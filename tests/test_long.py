@@ -26,12 +26,12 @@ ops = pytest.mark.parametrize("op", harness.ARGUMENTS)
 
 
 @pytest.mark.parametrize(
-    ("warpgroups", "T", "count"),
-    [(2, T, 4), (32, 32768, 8), (32, 768, 1), (66, 4096, 4), (67, 4096, 1), (1, 2**20, 256), (12, 5000, 20)],
+    ("heads", "T", "count"),
+    [(2, T, 4), (32, 32768, 8), (32, 512, 1), (88, 4096, 3), (89, 4096, 1), (1, 2**20, 256), (12, 5000, 20)],
 )
-def test_stretches_fill_the_gpu_and_none_is_empty(monkeypatch, warpgroups, T, count):
+def test_stretches_fill_the_gpu_and_none_is_empty(monkeypatch, heads, T, count):
     monkeypatch.setattr(stretches.device, "multiprocessors", lambda: 132)
-    assert stretches.count(warpgroups, T) == count
+    assert stretches.count(4 * heads, T) == count
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The kernels compile for each GPU, and fit it, on a machine without one."""
 
 import functools
-import itertools
 import re
 import subprocess
 import sys
@@ -16,18 +15,20 @@ from jax_triton import triton_lib
 import jaxlin
 from jaxlin.layers import rwkv7
 from jaxlin.triton.retention import retention_blocks
-from jaxlin.triton.rwkv6 import rwkv6_blocks
-from jaxlin.triton.rwkv7 import rwkv7_config
+from jaxlin.triton.rwkv import RWKV6, RWKV7, rwkv_config
 
 KB = 1024
 SHARED_MEMORY = {80: 163 * KB, 89: 99 * KB, 90: 227 * KB, 120: 99 * KB}
 TWO_A_MULTIPROCESSOR = 113 * KB
 
-# The largest widths that select each portable configuration.
-WIDTHS = list(itertools.product((16, 32, 64, 128, 256), (16, 32, 64, 128, 256, 512), ("bfloat16", "float32")))
+# The largest widths that select each portable configuration. Where K takes one block, a scan loads more ahead.
+WIDTHS = [(K, V, dtype) for K, V in ((32, 32), (64, 64), (128, 128), (256, 512)) for dtype in ("bfloat16", "float32")]
 CONFIGURATIONS = [
-    *(("rwkv7", *each) for each in {rwkv7_config(*each): each for each in WIDTHS}.values()),
-    *(("rwkv6", *each) for each in {rwkv6_blocks(*each): each for each in WIDTHS}.values()),
+    *(
+        (op, *each)
+        for op, height in (("rwkv7", RWKV7), ("rwkv6", RWKV6))
+        for each in {(rwkv_config(*each, height), each[0] <= 64): each for each in WIDTHS}.values()
+    ),
     *(("retention", K, K, dtype) for K, dtype in {retention_blocks(K, K, d): (K, d) for K, _, d in WIDTHS}.values()),
 ]
 

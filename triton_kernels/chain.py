@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .tiles import block_columns, dot, load_matrix, load_vector, state_block, store_matrix
+from .products import dot
+from .tiles import block_columns, load_matrix, load_vector, state_block, store_matrix
 
 
 @triton.jit
@@ -35,5 +36,5 @@ def chain(
             tl.debug_barrier()  # the pieces of S come back from memory, since registers cannot be indexed
             for piece in range(tl.cdiv(K, PIECE)):
                 inner = block_columns(piece, PIECE, K)
-                S = dot(load_matrix(maps_ptr, place, keys, inner), load_matrix(entering_ptr, place, inner, values), S)
+                S += dot(load_matrix(maps_ptr, place, keys, inner), load_matrix(entering_ptr, place, inner, values))
     store_matrix(last_ptr, head, keys, values, S)

@@ -49,16 +49,3 @@ def block(i: tl.tensor, half: tl.tensor) -> tl.tuple:
 def sibling(i: tl.tensor, half: tl.tensor) -> tl.tuple:
     """The band of the tokens that token i is paired with at this level."""
     return block(i ^ half, half)
-
-
-@triton.jit
-def beside(i: tl.tensor, half: tl.tensor, before: tl.tensor) -> tl.tuple:
-    """The band of the tokens of i's block that come before i, or else after it."""
-    low, high = block(i, half)
-    return tl.where(before, low, i + 1), tl.where(before, i - 1, high)
-
-
-@triton.jit
-def is_query(i: tl.tensor, half: tl.tensor) -> tl.tensor:
-    """Whether i is in the later sibling. Its factor then spans the tokens before it, and otherwise those after."""
-    return (i & half) != 0

@@ -1,88 +1,96 @@
-"""Scores under unbounded decays, and their gradients: the harsh form of decay.py, for RWKV6 and RWKV7.
+"""Scores under unbounded decays, and their gradients: the harsh form of decay.py, on the stacks of stacks.py.
 
-`queries` and `keys` are tuples of one length: (r,) and (k,) in RWKV6, (r w, a) and (k, b) in RWKV7. At each level a
-token is either a query or a key. So one matrix X_n holds both of the n-th, and X_n X_m' holds that level's scores.
+At each level a token is either a query or a key. So one matrix X holds both, and X X' holds that level's scores.
 A token's score with itself is left to the caller.
+
+Masks would take most of the time to compute, so `masks_ptr` holds them as bf16 zeros and ones: for each level, and then
+for the queries and the keys of the whole chunk, one row for each row of a stack. A row marks first the tokens whose
+decay it takes, its *span*, and then the rows that it is paired with.
 """
 
 import triton
 import triton.language as tl
 
-from .decay import beside, is_query, levels, sibling
-from .factors import level_factors
-from .tiles import SIX_PARTS, THREE_PARTS, band, dot, in_band, rows_where, sum_rows
-
-
-@triton.constexpr_function
-def _parts(pairs: int) -> str:
-    return (THREE_PARTS if pairs == 1 else SIX_PARTS).value
+from .decay import exp, levels
+from .products import dot, summed
+from .stacks import ROWS, Stack, parts
 
 
 @triton.jit
-def _level(queries: tl.tuple, keys: tl.tuple, log_w: tl.tensor, half: tl.tensor, OPERAND: tl.constexpr) -> tl.tuple:
-    """Each X_n, and the factor in them."""
-    query = is_query(tl.arange(0, log_w.shape[0]), half)
-    factor, X = level_factors(log_w, half, query, OPERAND)[1], ()
-    for n in tl.static_range(len(keys)):
-        X += ((tl.where(query[:, None], queries[n], keys[n]) * factor).to(OPERAND),)
-    return X, factor
+def _masks(masks_ptr: tl.tensor, level: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return tl.load(masks_ptr + level * (2 * ROWS * ROWS) + (rows[:, None] * (2 * ROWS) + columns[None, :]))
 
 
 @triton.jit
-def scores(queries: tl.tuple, keys: tl.tuple, log_w: tl.tensor, diagonals: tl.tuple, OPERAND: tl.constexpr) -> tl.tuple:
-    """Below these diagonals, each query's scores with each key in turn. One pair's are mirrored above it."""
-    i, P = tl.arange(0, log_w.shape[0]), ()
-    for n in tl.static_range(len(diagonals)):
-        P += (tl.where(in_band(i, i), diagonals[n][:, None], 0.0).to(OPERAND),)
-    for level in tl.range(levels(log_w.shape[0]), disable_licm=True):
-        X, paired, found = _level(queries, keys, log_w, 1 << level, OPERAND)[0], in_band(*sibling(i, 1 << level)), ()
-        for n in tl.static_range(len(P)):
-            found += (tl.where(paired, dot(X[n // len(X)], X[n % len(X)].T, None, _parts(len(X))).to(OPERAND), P[n]),)
-        P = found
+def _level(masks_ptr: tl.tensor, level: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
+    """The spans and the pairs."""
+    rows = tl.arange(0, ROWS)
+    return _masks(masks_ptr, level, rows, tl.arange(0, CHUNK)), _masks(masks_ptr, level, rows, rows + ROWS)
+
+
+@triton.jit
+def _either(query: tl.tensor, q: tl.tensor, k: tl.tensor) -> tl.tensor:
+    return tl.where(query, q if q.dtype == k.dtype else q.to(tl.float32), k)  # Triton would take bf16 to float16
+
+
+@triton.jit
+def whole_spans(masks_ptr: tl.tensor, rows: tl.tensor, QUERIES: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """From the chunk's start to these rows of the queries, or else from these rows of the keys to its end."""
+    return _masks(masks_ptr, levels(CHUNK) + (0 if QUERIES else 1), rows, tl.arange(0, CHUNK))
+
+
+@triton.jit
+def factor(spans: tl.tensor, log_w: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """The decay over each span. At most 1."""
+    return exp(summed(spans, log_w, OPERAND))
+
+
+@triton.jit
+def scores(
+    masks_ptr: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    log_w: tl.tensor,
+    stack: Stack,
+    P: tl.tensor,
+    OPERAND: tl.constexpr,
+) -> tl.tensor:
+    """P, plus the scores between different tokens, on both sides of the diagonal."""
+    CHUNK: tl.constexpr = log_w.shape[0]
+    for level in tl.range(levels(CHUNK), num_stages=2):
+        (spans, pairs), query = _level(masks_ptr, level, CHUNK), stack.i >> level & 1 == 1
+        X = _either(query[:, None], q, k) * factor(spans, log_w, OPERAND)
+        P += dot(X, X.to(OPERAND).T, None, parts(ROWS // CHUNK)) * pairs
     return P
 
 
 @triton.jit
 def gradients(
-    queries: tl.tuple,
-    keys: tl.tuple,
+    masks_ptr: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
     log_w: tl.tensor,
-    dR: tl.tuple,  # through the incoming state, of each query decayed from the chunk's start
-    dK: tl.tuple,  # through the outgoing state, of each key decayed to the chunk's end
-    dP: tl.tuple,  # of each X_n X_m', on both sides of the diagonal
+    stack: Stack,
+    dQ: tl.tensor,  # through the incoming state, of the queries decayed from the chunk's start
+    dK: tl.tensor,  # through the outgoing state, of the keys decayed to the chunk's end
+    dP: tl.tensor,  # on both sides of the diagonal
+    own_q: tl.tensor,  # through each token's score with itself
+    own_k: tl.tensor,
     OPERAND: tl.constexpr,
 ) -> tl.tuple:
-    """The gradients of the queries, of the keys and of log_w. Each factor passes its own to the tokens it spans."""
+    """The gradients of q, k and log_w. Each factor passes its own to the tokens that it spans."""
     CHUNK: tl.constexpr = log_w.shape[0]
-    i, dqueries, dkeys = tl.arange(0, CHUNK), (), ()
-    entering, leaving = level_factors(log_w, CHUNK, True, OPERAND)[1], level_factors(log_w, CHUNK, False, OPERAND)[1]
-    for n in tl.static_range(len(keys)):
-        dqueries, dkeys = dqueries + (dR[n] * entering,), dkeys + (dK[n] * leaving,)
-    dlog_w = sum_rows(i + 1, None, _weighted(queries, dqueries), OPERAND)
-    dlog_w += sum_rows(None, i - 1, _weighted(keys, dkeys), OPERAND)
+    PARTS: tl.constexpr = parts(ROWS // CHUNK)
+    entering = whole_spans(masks_ptr, tl.arange(0, ROWS), True, CHUNK)
+    leaving = whole_spans(masks_ptr, tl.arange(0, ROWS), False, CHUNK)
+    dq, dk = dQ * factor(entering, log_w, OPERAND), dK * factor(leaving, log_w, OPERAND)
+    dlog_w = dot(entering.T, (q * dq).to(OPERAND), dot(leaving.T, (k * dk).to(OPERAND), None, PARTS), PARTS)
+    dq, dk = dq + own_q, dk + own_k
 
-    for level in tl.range(levels(CHUNK), disable_licm=True):
-        half = 1 << level
-        (X, factor), query, dX = _level(queries, keys, log_w, half, OPERAND), is_query(i, half), ()
-        for n in tl.static_range(len(X)):
-            total = tl.zeros_like(factor)
-            for m in tl.static_range(len(X)):
-                total = dot(band(dP[n * len(X) + m], *sibling(i, half)), X[m], total, _parts(len(X)))
-            dX += (total,)
-        dqueries, dkeys = _added(dqueries, query, dX, factor), _added(dkeys, ~query, dX, factor)
-        dlog_w += sum_rows(*beside(i, half, ~query), _weighted(X, dX), OPERAND)
-    return dqueries, dkeys, dlog_w
-
-
-@triton.jit
-def _weighted(x: tl.tuple, dx: tl.tuple) -> tl.tensor:
-    """The gradient in the logarithm of a factor that all of x share."""
-    return x[0] * dx[0] if len(x) == 1 else x[0] * dx[0] + x[1] * dx[1]
-
-
-@triton.jit
-def _added(totals: tl.tuple, rows: tl.tensor, dX: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    sums = ()
-    for n in tl.static_range(len(totals)):
-        sums += (totals[n] + rows_where(rows, dX[n] * factor),)
-    return sums
+    for level in tl.range(levels(CHUNK), num_stages=2):
+        (spans, pairs), query = _level(masks_ptr, level, CHUNK), (stack.i >> level & 1)[:, None]
+        x, decay = _either(query == 1, q, k), factor(spans, log_w, OPERAND)
+        dx = dot(dP * pairs, (x * decay).to(OPERAND), None, PARTS) * decay
+        dq, dk = dq + dx * query, dk + dx * (1 - query)
+        dlog_w = dot(spans.T, (x * dx).to(OPERAND), dlog_w, PARTS)
+    return dq, dk, dlog_w

@@ -19,14 +19,12 @@ import triton.language as tl
 
 from .decay import exp, floored
 from .packing import carries_state, document, reads_state, writes_state
+from .products import dot, fine_dot, operand
 from .stretches import UNIT, own, stretch
 from .tiles import (
-    THREE_PARTS,
     Rows,
     band,
     chunk_rows,
-    dot,
-    fine_dot,
     load,
     load_matrix,
     matrix_rows,
@@ -120,15 +118,15 @@ def retention_scan(
         elif states_ptr is not None:
             save_state(states_ptr, S.to(OPERAND).T, head * tl.cdiv(T, SPAN) + span, keys, values, chunk % per_span == 0)
         tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
-        q, k = load(q_ptr, tokens, keys).to(OPERAND), load(k_ptr, tokens, keys).to(OPERAND)
-        v = load(v_ptr, tokens, values).to(OPERAND)
+        q, k = operand(load(q_ptr, tokens, keys), OPERAND), operand(load(k_ptr, tokens, keys), OPERAND)
+        v = operand(load(v_ptr, tokens, values), OPERAND)
         p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
         entering, leaving, D, decay = _powers(log_gamma, p, n, word, reverse)
         reading, writing = tl.where(reverse, leaving, scale * entering), tl.where(reverse, scale * entering, leaving)
-        P = (dot(q, k.T, None, THREE_PARTS) * (scale * D)).to(OPERAND)
-        out = dot(v.T, P.T, dot(S, q.T, None, THREE_PARTS) * reading.T, THREE_PARTS)
+        P = (dot(q, k.T, None, 2) * (scale * D)).to(OPERAND)
+        out = dot(v.T, P.T, dot(S, q.T, None, 2) * reading.T, 2)
         store(_pick(out_ptrs, scan), share_rows(tokens, share, tl.cdiv(K, BLOCK_K)), values, out.T)
-        S, passing = dot(v.T * writing.T, k, decay * S, THREE_PARTS), decay * passing
+        S, passing = decay * S + dot(v.T * writing.T, k, None, 2), decay * passing
     if scan == 0:
         store_matrix(last_ptr, own(head), keys, values, S.T)
     if maps_ptr is not None:
@@ -157,6 +155,7 @@ def retention_head_gradients(
     Summing q dq - k dk over time would give the same, but only after cancellations that grow with T. Even
     so, a head's terms can add up to nearly 0, which would magnify the rounding of plain products.
     """
+    PARTS: tl.constexpr = 3 if OPERAND == tl.float32 else 2
     q_ptr, k_ptr, v_ptr, log_gamma_ptr, scale_ptr = input_ptrs
     head, _, keys, values = state_block(tl.program_id(0), K, V, BLOCK_K, BLOCK_V)
     log_gamma, S = floored(tl.load(log_gamma_ptr + head)), load_matrix(initial_ptr, own(head), keys, values)
@@ -168,14 +167,14 @@ def retention_head_gradients(
         v, dO = load(v_ptr, tokens, values), load(dout_ptr, tokens, values)
         p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
         entering, leaving, D, decay = _powers(log_gamma, p, n, word, False)
-        pairs = fine_dot(q, k.T, OPERAND) * D * fine_dot(dO, v.T, OPERAND)
-        from_state = tl.sum(fine_dot(q, S, OPERAND) * entering * dO, 1)
-        from_tangent = tl.sum(fine_dot(q, tangent, OPERAND) * entering * dO, 1)
+        pairs = fine_dot(q, k.T, None, PARTS) * D * fine_dot(dO, v.T, None, PARTS)
+        from_state = tl.sum(fine_dot(q, S, None, PARTS) * entering * dO, 1)
+        from_tangent = tl.sum(fine_dot(q, tangent, None, PARTS) * entering * dO, 1)
         # Scalar sums: Triton 3.9 crashes on vectors that are reduced and accumulated in a loop like this.
         dscale += tl.sum(tl.sum(pairs, 1) + from_state)
         dlog_gamma += tl.sum(tl.sum(pairs * (p[:, None] - p[None, :]), 1) + p * from_state + from_tangent)
-        tangent = fine_dot(k.T, v * leaving * (n - p)[:, None], OPERAND, decay * (tangent + n * S))
-        S = fine_dot(k.T, v * leaving, OPERAND, decay * S)
+        tangent = decay * (tangent + n * S) + fine_dot(k.T, v * leaving * (n - p)[:, None], None, PARTS)
+        S = decay * S + fine_dot(k.T, v * leaving, None, PARTS)
     through_state = tl.sum(tangent * load_matrix(dfinal_ptr, own(head), keys, values))
     tl.store(gradient_ptrs[0] + own(tl.program_id(0)), tl.load(scale_ptr + head) * dlog_gamma + through_state)
     tl.store(gradient_ptrs[1] + own(tl.program_id(0)), dscale)

@@ -1,4 +1,4 @@
-"""Addressing and matrix products for the portable kernels."""
+"""Addressing and masks for the portable kernels."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,6 @@ import triton
 import triton.language as tl
 
 from .packing import DELETED, LAST_SHIFT
-
-# A float32 product is a sum of bf16 ones. Six keep its precision. Three are off by 5e-6, which will do where nothing
-# cancels afterwards: everywhere but in RWKV7 and the gradient of retention's decay.
-THREE_PARTS, SIX_PARTS = tl.constexpr("bf16x3"), tl.constexpr("bf16x6")
 
 
 class Rows(NamedTuple):
@@ -65,7 +61,13 @@ def store_vector(ptr: tl.tensor, row: tl.tensor, columns: Columns, x: tl.tensor)
 
 @triton.jit
 def block_columns(block: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr) -> Columns:
-    return Columns(block * BLOCK + tl.arange(0, BLOCK), WIDTH)
+    return Columns(tl.arange(0, BLOCK) + block * BLOCK, WIDTH)
+
+
+@triton.jit
+def split_block(place: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """A number that counts fastest through blocks of columns: what is left of it, and those columns."""
+    return place // tl.cdiv(WIDTH, BLOCK), block_columns(place % tl.cdiv(WIDTH, BLOCK), BLOCK, WIDTH)
 
 
 @triton.jit
@@ -73,7 +75,7 @@ def state_block(
     place: tl.tensor, K: tl.constexpr, V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr
 ) -> tl.tuple:
     """The head, the number of the block of K, and the columns of one block of a state."""
-    place, values = place // tl.cdiv(V, BLOCK_V), block_columns(place % tl.cdiv(V, BLOCK_V), BLOCK_V, V)
+    place, values = split_block(place, BLOCK_V, V)
     share = place % tl.cdiv(K, BLOCK_K)
     return place // tl.cdiv(K, BLOCK_K), share, block_columns(share, BLOCK_K, K), values
 
@@ -92,15 +94,21 @@ def matrix_rows(matrix: tl.tensor, places: tl.tensor, HEIGHT: tl.constexpr) -> R
 
 @triton.jit
 def chunk_rows(
-    packing_ptr: tl.tensor | None, head: tl.tensor, chunk: tl.tensor, T: tl.tensor, H: tl.constexpr, CHUNK: tl.constexpr
+    packing_ptr: tl.tensor | None,
+    head: tl.tensor,
+    chunk: tl.tensor,
+    T: tl.tensor,
+    H: tl.constexpr,
+    CHUNK: tl.constexpr,
+    HEIGHT: tl.constexpr = 1,
 ) -> tl.tuple:
-    """One head's rows of a chunk of [batch, T, H, width] arrays, and their packing words.
+    """One head's rows of a chunk of [batch, T, H, width] arrays, HEIGHT times over, and their packing words.
 
     `head` counts through batch and H. Masked tokens and those past the end read as 0, which makes them inert.
     """
-    i, row = tl.arange(0, CHUNK), tl.cast(head // H, tl.int64)
+    i, row = tl.arange(0, HEIGHT * CHUNK) % CHUNK, tl.cast(head // H, tl.int64)
     if packing_ptr is None:
-        word = tl.full([CHUNK], CHUNK - 1, tl.int32) << LAST_SHIFT
+        word = tl.full(i.shape, CHUNK - 1, tl.int32) << LAST_SHIFT
     else:
         word = tl.load(packing_ptr + (row * tl.cdiv(T, CHUNK) + chunk) * CHUNK + i)
     exists = i < T - chunk * CHUNK
@@ -130,55 +138,17 @@ def save_state(
 
 
 @triton.jit
-def dot(x: tl.tensor, y: tl.tensor, total: tl.tensor | None = None, PARTS: tl.constexpr = SIX_PARTS) -> tl.tensor:
-    """total + x y, with x rounded to y's dtype."""
-    return tl.dot(x.to(y.dtype), y, total, input_precision=PARTS)
+def in_band(j: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """For each row, which of the tokens j lie from its `low` to its `high`."""
+    return (low[:, None] <= j[None, :]) & (j[None, :] <= high[:, None])
 
 
 @triton.jit
-def fine_dot(x: tl.tensor, y: tl.tensor, OPERAND: tl.constexpr, total: tl.tensor | None = None) -> tl.tensor:
-    """total + x y, with at least 16 bits of each operand: what rounding takes away gets a product of its own."""
-    total = dot(x, y.to(OPERAND), total)
-    if OPERAND == tl.bfloat16 and x.dtype != OPERAND:
-        total = dot(x.to(tl.float32) - x.to(OPERAND), y.to(OPERAND), total)
-    if OPERAND == tl.bfloat16 and y.dtype != OPERAND:
-        total = dot(x, (y.to(tl.float32) - y.to(OPERAND)).to(OPERAND), total)
-    return total
-
-
-@triton.jit
-def in_band(low: tl.tensor | None, high: tl.tensor | None) -> tl.tensor:
-    j = tl.arange(0, (high if low is None else low).shape[0])[None, :]
-    if low is None:
-        return j <= high[:, None]
-    elif high is None:
-        return low[:, None] <= j
-    else:
-        return (low[:, None] <= j) & (j <= high[:, None])
-
-
-@triton.jit
-def band(x: tl.tensor, low: tl.tensor | None, high: tl.tensor | None) -> tl.tensor:
-    """x, zeroed outside the columns from `low` to `high` of each row. None is no bound."""
-    return tl.where(in_band(low, high), x, 0.0)
+def band(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """x, zeroed outside the columns from `low` to `high` of each row."""
+    return tl.where(in_band(tl.arange(0, x.shape[1]), low, high), x, 0.0)
 
 
 @triton.jit
 def rows_where(kept: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.where(kept[:, None], x, 0.0)
-
-
-@triton.jit
-def sum_rows(low: tl.tensor | None, high: tl.tensor | None, x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """For each token, the sum of x over its band of rows.
-
-    Tensor cores add x up in bf16 parts: 16 bits of it beside bf16 operands, all 24 beside float32 ones.
-    """
-    selector = tl.where(in_band(low, high), 1.0, 0.0).to(tl.bfloat16)
-    total = tl.zeros(x.shape, tl.float32)
-    parts: tl.constexpr = 1 if x.dtype == tl.bfloat16 else 3 if OPERAND == tl.float32 else 2
-    rest = x.to(tl.float32)
-    for _ in tl.static_range(parts):
-        total = tl.dot(selector, rest.to(tl.bfloat16), total)
-        rest -= rest.to(tl.bfloat16).to(tl.float32)
-    return total

@@ -9,7 +9,7 @@ int32 for each of T + 1 places: the token before it, and the first unmasked toke
 import triton
 import triton.language as tl
 
-from .tiles import Columns, block_columns, load_vector, store_vector
+from .tiles import Columns, load_vector, split_block, store_vector
 
 # What stands in for the token before.
 STATE, RESET, MASKED = tl.constexpr(-1), tl.constexpr(-2), tl.constexpr(-3)
@@ -18,8 +18,8 @@ STATE, RESET, MASKED = tl.constexpr(-1), tl.constexpr(-2), tl.constexpr(-3)
 @triton.jit
 def _stretch(T: tl.tensor, C: tl.constexpr, STRETCH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's row, its first token, the token after its last, and its channels."""
-    place, stretches = tl.program_id(0) // tl.cdiv(C, BLOCK), tl.cdiv(T, STRETCH)
-    first, channels = place % stretches * STRETCH, block_columns(tl.program_id(0) % tl.cdiv(C, BLOCK), BLOCK, C)
+    (place, channels), stretches = split_block(tl.program_id(0), BLOCK, C), tl.cdiv(T, STRETCH)
+    first = place % stretches * STRETCH
     return (place // stretches).to(tl.int64), first, tl.minimum(first + STRETCH, T), channels
 
 

@@ -7,7 +7,7 @@ then any terms to be summed over tokens, which is how a gradient's formula gives
 import triton
 import triton.language as tl
 
-from .tiles import Columns, block_columns, load_matrix, store_matrix
+from .tiles import Columns, block_columns, load_matrix, split_block, store_matrix
 
 
 @triton.jit
@@ -35,8 +35,7 @@ def tokenwise(
 ) -> None:
     """Walk a block of heads through a stretch of one row's tokens."""
     SUMS: tl.constexpr = 0 if share_ptrs is None else len(share_ptrs)
-    place, channels = tl.program_id(0) // tl.cdiv(H, BLOCK_H), block_columns(0, BLOCK_N, N)
-    heads = block_columns(tl.program_id(0) % tl.cdiv(H, BLOCK_H), BLOCK_H, H)
+    (place, heads), channels = split_block(tl.program_id(0), BLOCK_H, H), block_columns(0, BLOCK_N, N)
     row, first = (place // tl.cdiv(T, stretch)).to(tl.int64), place % tl.cdiv(T, stretch) * stretch
     parameters, sums = _load_all(parameter_ptrs, row, heads, channels), ()
     for _ in tl.static_range(SUMS):

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from .decay import levels, sibling
-from .tiles import band, dot
+from .products import dot
+from .tiles import band
 
 
 @triton.jit

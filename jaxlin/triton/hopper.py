@@ -53,21 +53,19 @@ def _reordered(states: jax.Array, old: dict[str, int], new: dict[str, int]) -> j
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """Starts kernels that see each state padded to whole tiles: a program for each tile, or one for a `whole` head."""
+    """Starts kernels that see each state padded to whole tiles, with a program for each tile."""
 
     job: Job
     keys: int = 1  # tiles
     values: int = 1
-    whole: bool = False
 
     @property
     def programs(self) -> int:
-        batch, _, H, _ = self.job.inputs[0].shape
-        return batch * H * (1 if self.whole else self.keys * self.values)
+        return self.job.heads * self.keys * self.values
 
     @property
     def legs(self) -> int:
-        return legs(self.programs * (1 + self.whole), self.job.inputs[0].shape[1])
+        return legs(self.programs, self.job.T)
 
     def saved(self, tiles: int) -> ShapeDtypeStruct:
         """So many tiles for each head and chunk."""
@@ -78,33 +76,63 @@ class Launcher:
         self, kernel: triton.JITFunction, first: State, reads: Buffers, writes: Buffers, **more: int
     ) -> tuple[Buffers, jax.Array]:
         """What the kernel wrote, and the states that it made of the `first` ones."""
-        states = self._states(self.values * TILE)
-        first = None if first is None else padded(first, *states.shape[-2:])
-        if self.whole and first is not None:
-            first = _reordered(first, ROWS_AND_COLUMNS, REGISTERS)
-        in_place = self.whole or self.legs > 1
-        last = states if not in_place else jnp.zeros(states.shape, states.dtype) if first is None else first
-        reads = reads if self.whole else reads | {"first_ptr": None if in_place else first}
-        relay = jnp.zeros((self.programs, 2), jnp.int32) if self.legs > 1 else None
-        written = self._launch(kernel, self.legs, reads, writes | {"relay_ptr": relay, "last_ptr": last}, **more)
-        last = _reordered(written["last_ptr"], REGISTERS, ROWS_AND_COLUMNS) if self.whole else written["last_ptr"]
-        return written, self._cropped(last, self.job.V)
+        states, first = self._states(self.values * TILE), self._padded(first)
+        if self.legs > 1:
+            written = self._in_place(kernel, first, reads | {"first_ptr": None}, writes, **more)
+        else:
+            writes = writes | {"relay_ptr": None, "last_ptr": states}
+            written = self._launch(kernel, 1, reads | {"first_ptr": first}, writes, **more)
+        return written, self._cropped(written["last_ptr"], self.job.V)
 
     def summarise(
         self, kernel: triton.JITFunction, inputs: tuple[jax.Array, ...], diagonal: bool, **more: int
     ) -> tuple[jax.Array, jax.Array]:
         writes = {"maps_ptr": self._states(1 if diagonal else TILE), "added_ptr": self._states(self.values * TILE)}
         written = self._launch(kernel, 1, {"inputs": inputs}, writes, **more)
-        K = self.job.inputs[0].shape[-1]
+        K = self.job.K
         return self._cropped(written["maps_ptr"], K), self._cropped(written["added_ptr"], self.job.V)
 
     def _states(self, width: int) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((*self.job.states().shape[:3], self.keys * TILE, width), jnp.float32)
 
+    def _padded(self, states: State) -> State:
+        return None if states is None else padded(states, self.keys * TILE, self.values * TILE)
+
     def _cropped(self, states: jax.Array, width: int) -> jax.Array:
-        return states[..., : self.job.inputs[0].shape[-1], :width]
+        return states[..., : self.job.K, :width]
+
+    def _in_place(
+        self, kernel: triton.JITFunction, first: State, reads: Buffers, writes: Buffers, **more: int
+    ) -> Buffers:
+        """A walk that updates the states where they are, as a relay does."""
+        states = jnp.zeros(self._states(self.values * TILE).shape, jnp.float32) if first is None else first
+        relay = jnp.zeros((self.programs, 2), jnp.int32) if self.legs > 1 else None
+        return self._launch(kernel, self.legs, reads, writes | {"relay_ptr": relay, "last_ptr": states}, **more)
 
     def _launch(self, kernel: triton.JITFunction, legs: int, reads: Buffers, writes: Buffers, **more: int) -> Buffers:
         _, T, H, _ = self.job.inputs[0].shape
         grid, reads = (self.programs, self.job.stretches, legs), {"packing_ptr": words(self.job.packing, TILE), **reads}
         return launch(kernel, 90, grid, reads, writes, chunks=triton.cdiv(T, TILE), H=H, **more)
+
+
+@dataclasses.dataclass(frozen=True)
+class WideLauncher(Launcher):
+    """One program takes all four tiles of a head, and keeps them in memory in the order of its registers."""
+
+    keys: int = 2
+    values: int = 2
+
+    @property
+    def programs(self) -> int:
+        return super().programs // 4
+
+    @property
+    def legs(self) -> int:
+        return legs(2 * self.programs, self.job.T)  # each has a multiprocessor to itself
+
+    def walk(
+        self, kernel: triton.JITFunction, first: State, reads: Buffers, writes: Buffers, **more: int
+    ) -> tuple[Buffers, jax.Array]:
+        first = jax.tree.map(lambda x: _reordered(x, ROWS_AND_COLUMNS, REGISTERS), self._padded(first))
+        written = self._in_place(kernel, first, reads, writes, **more)
+        return written, self._cropped(_reordered(written["last_ptr"], REGISTERS, ROWS_AND_COLUMNS), self.job.V)

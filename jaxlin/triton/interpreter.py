@@ -59,12 +59,6 @@ def _bf16(values: Any) -> TensorHandle:
     return TensorHandle(np.asarray(values, np.float32).astype(jnp.bfloat16).view(np.uint16), tl.bfloat16)
 
 
-def _two_parts(x: TensorHandle) -> TensorHandle:
-    """x, as far as the sum of two bf16 values holds it."""
-    high = _widened(_bf16(x.data)).data
-    return TensorHandle(high + _widened(_bf16(x.data - high)).data, tl.float32)
-
-
 @functools.cache
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     return InterpretedFunction(function).rewrite()
@@ -88,10 +82,7 @@ def _patched() -> Iterator[None]:
         return TensorHandle(result, tl.int1) if result.dtype == bool else _bf16(result)
 
     def dot(builder: InterpreterBuilder, x: TensorHandle, y: TensorHandle, *rest: Any) -> TensorHandle:
-        x, y = _widened(x), _widened(y)
-        if rest[1].name == "BF16x3":
-            x, y = _two_parts(x), _two_parts(y)
-        return stock_dot(builder, x, y, *rest)
+        return stock_dot(builder, _widened(x), _widened(y), *rest)
 
     scope = interpreter._LangPatchScope()
     # Helpers, ours and triton.language's, are JITFunctions: call their Python bodies, as methods too.
@@ -102,10 +93,7 @@ def _patched() -> Iterator[None]:
     scope.set_attr(InterpreterBuilder, "create_dot", dot)
     scope.set_attr(InterpreterBuilder, "get_bf16", lambda _, value: _bf16([value]))
     builder = interpreter.interpreter_builder
-    options = dataclasses.replace(
-        builder.options, allowed_dot_input_precisions=("tf32", "bf16x3", "bf16x6"), sanitize_overflow=False
-    )
-    scope.set_attr(builder, "options", options)
+    scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     core = interpreter._patch_lang(tl.standard.cdiv.fn)  # tl.core, which triton.language's helpers call
     try:
         yield

@@ -24,9 +24,6 @@ class Blocks(NamedTuple):
         """How many blocks make a head's state."""
         return triton.cdiv(K, self.k) * triton.cdiv(V, self.v)
 
-    def warpgroups(self, K: int, V: int) -> int:
-        return triton.cdiv(self.programs(K, V) * self.warps, 4)
-
 
 def operand_dtype(*arrays: jax.Array) -> str:
     """What the matrix products round to. float16 lacks the range for decays and states."""
@@ -46,24 +43,12 @@ def shares(v: jax.Array, count: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """Starts kernels with a job's inputs as their `input_ptrs`."""
+    """Starts kernels on a job's sizes and packing."""
 
     job: Job
     operand: str
 
-    def scan(
-        self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers, copies: int = 1, **more: int
-    ) -> Buffers:
-        """`copies` programs for each stretch and each block of each head's state."""
-        programs = copies * blocks.programs(self.job.inputs[0].shape[-1], self.job.V)
-        return self._launch(kernel, blocks, programs, self.job.stretches, reads, writes, **more)
-
-    def chunks(self, kernel: triton.JITFunction, blocks: Blocks, reads: Buffers, writes: Buffers) -> Buffers:
-        """A program for each head, chunk and block of K."""
-        _, T, _, K = self.job.inputs[0].shape
-        return self._launch(kernel, blocks, triton.cdiv(T, blocks.chunk) * triton.cdiv(K, blocks.k), 1, reads, writes)
-
-    def _launch(
+    def __call__(
         self,
         kernel: triton.JITFunction,
         blocks: Blocks,
@@ -74,7 +59,7 @@ class Launcher:
         **more: int,
     ) -> Buffers:
         job, (batch, T, H, K) = self.job, self.job.inputs[0].shape
-        reads = {"input_ptrs": job.inputs, "packing_ptr": words(job.packing, blocks.chunk), **reads}
+        reads = {"packing_ptr": words(job.packing, blocks.chunk), **reads}
         sizes = {"T": T, "H": H, "K": K, "V": job.V, "CHUNK": blocks.chunk, "BLOCK_K": blocks.k, "BLOCK_V": blocks.v}
         scalars = {"OPERAND": getattr(tl, self.operand), **sizes, **more}
         grid = batch * H * programs_a_head, stretches

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import triton
 from jax import ShapeDtypeStruct
 
+from jaxlin import device
 from jaxlin.device import Target
 from jaxlin.kernels.retention import SPAN, retention_head_gradients, retention_scan
 from jaxlin.packing import Packing
@@ -17,24 +18,29 @@ from jaxlin.triton.portable import Blocks, Launcher, operand_dtype
 from jaxlin.triton.stretches import Job
 from jaxlin.triton.transforms import Arrays, State
 
+BRIEF = 4096  # tokens
+SLIM = Blocks(64, 64, 16, 4, 4)  # for a brief walk, where the GPU has room for each head's four programs
+
 
 def retention(inputs: Arrays, state: State, packing: Packing | None, target: Target) -> tuple[jax.Array, jax.Array]:
     q, k, v, log_gamma, scale = inputs
     named = {"r": q, "k": k, "v": v, "log_gamma": log_gamma[..., None], "scale": scale[..., None]}
-    return stretches.apply(Portable(operand_dtype(q, k, v), target.tuned_for_hopper), named, state, packing, target)
+    kernels = Portable(operand_dtype(q, k, v), packing is not None, target.tuned_for_hopper)
+    return stretches.apply(kernels, named, state, packing, target)
 
 
-def retention_blocks(K: int, V: int, operand: str, roomy: bool = False) -> Blocks:
+def retention_blocks(K: int, V: int, operand: str, packed: bool = False, roomy: bool = False) -> Blocks:
     """Tile sizes for a scan that contracts K, tuned on an H100. Unless `roomy`, they fit in 99 KB."""
-    if operand == "float32":
-        return Blocks(32, 64, 64, 4, 3)
+    stages = 5 if packed else 3  # each load waits for its packing words, which take stages of their own
     if max(K, V) <= 32:
-        return Blocks(32, 32, 32, 2, 3)
+        return Blocks(16, 32, 32, 1, stages) if operand == "float32" else Blocks(32, 32, 32, 1 if packed else 2, stages)
+    if operand == "float32":
+        return Blocks(16, 64, 64, 2, stages) if K <= 64 else Blocks(32, 128, 64, 4, 3 if packed else 2)
     if K <= 64:
-        return Blocks(64, 64, 64, 4, 3)
+        return Blocks(64, 64, 64, 4, stages)
     if not roomy:
-        return Blocks(32, 128, 128, 8, 4)
-    return Blocks(64, 128, 128, 8, 3) if K <= 128 else Blocks(32, 256, 128, 8, 3)
+        return Blocks(32, 128, 128, 8, 7 if packed else 4)
+    return Blocks(64, 128, 128, 8, stages) if K <= 128 else Blocks(32, 256, 128, 8, stages)
 
 
 class Scan(NamedTuple):
@@ -48,10 +54,14 @@ class Scan(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Portable:
     operand: str
+    packed: bool
     roomy: bool
 
-    def warpgroups(self, K: int, V: int) -> int:
-        return retention_blocks(K, V, self.operand, self.roomy).warpgroups(K, V)
+    def count_stretches(self, job: Job) -> int:
+        blocks = retention_blocks(job.K, job.V, self.operand, self.packed, self.roomy)
+        return (
+            1 if self._brief(job) else stretches.count(job.heads * blocks.programs(job.K, job.V) * blocks.warps, job.T)
+        )
 
     def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
         q, k, v = job.inputs[:3]
@@ -81,22 +91,26 @@ class Portable:
         results += [self._run(job, [scan])[0][0] for scan in scans[together:]]
         return (*results[::-1], *self._head_gradients(job, states, dout, dstates)), written["last_ptr"]
 
-    def _together(self, job: Job) -> int:
-        """How many of the scans of dv, dk and dq share a launch.
+    def _brief(self, job: Job) -> bool:
+        """Whether one walk through all of time ends before the launches for stretches would."""
+        return self.roomy and self._light(job) and job.K <= 64 and job.T <= BRIEF
 
-        Replaying pays only where memory alone is the limit: in narrow heads, without packing, over several spans.
-        """
+    def _light(self, job: Job) -> bool:
+        """Whether memory alone is the limit."""
+        return job.V <= 64 and self.operand == "bfloat16" and not self.packed
+
+    def _together(self, job: Job) -> int:
+        """How many of the scans of dv, dk and dq share a launch. Replaying pays only over several light spans."""
         if len(set(like(*job.inputs[:3]))) > 1:
             return 1
-        light = job.V <= 64 and self.operand == "bfloat16" and job.packing is None
-        return 3 if light and job.inputs[0].shape[1] > SPAN.value else 2
+        return 3 if self._light(job) and SPAN.value < job.T else 2
 
     def _run(self, job: Job, scans: list[Scan], **wanted: Any) -> tuple[list[jax.Array], Buffers]:
         """Scans of the same types in one launch: their results, and what else it wrote."""
         _, k, v = scans[0].sequences
-        blocks = retention_blocks(k.shape[-1], v.shape[-1], self.operand, self.roomy)
-        if job.packing is not None:  # each load waits for its packing words, which take stages of their own
-            blocks = blocks._replace(stages=2 * blocks.stages - 1)
+        blocks = retention_blocks(k.shape[-1], v.shape[-1], self.operand, self.packed, self.roomy)
+        if self._brief(job) and len(scans) * job.heads * SLIM.programs(job.K, job.V) <= device.multiprocessors():
+            blocks = SLIM
         sequences = tuple(zip(*(scan.sequences for scan in scans), strict=True))
         if k.shape[-1] > 64 and self.operand == "bfloat16":  # tiles this wide would spill on their way from float16
             sequences = jax.tree.map(jnp.bfloat16, sequences)
@@ -109,14 +123,18 @@ class Portable:
         shares = tuple(portable.shares(v, count, scan.dtype) for scan in scans if scan.dtype is not None)
         writes = {"out_ptrs": shares or None, "maps_ptr": None, "last_ptr": None} | wanted
         launcher = Launcher(job._replace(inputs=scans[0].sequences, V=v.shape[-1]), self.operand)
-        written = launcher.scan(retention_scan, blocks, reads, writes, len(scans), REVERSE=scans[0].reverse)
+        programs = len(scans) * blocks.programs(k.shape[-1], v.shape[-1])
+        written = launcher(retention_scan, blocks, programs, job.stretches, reads, writes, REVERSE=scans[0].reverse)
         return [x.sum(-2) for x in written["out_ptrs"] or ()], written
 
     def _head_gradients(self, job: Job, states: State, dout: jax.Array, dstates: State) -> list[jax.Array]:
         """dlog_gamma and dscale. XLA drops this launch when the decay and the scale are constants."""
-        (batch, H, count, K, V), blocks = job.states().shape, retention_blocks(64, 64, self.operand)._replace(stages=2)
+        (batch, H, count, K, V), blocks = (
+            job.states().shape,
+            Blocks(32 if self.operand == "float32" else 64, 64, 64, 4, 2),
+        )
         shares = ShapeDtypeStruct((batch, H, blocks.programs(K, V) * count), jnp.float32)
-        reads = {"dout_ptr": dout, "initial_ptr": states, "dfinal_ptr": dstates}
+        reads = {"input_ptrs": job.inputs, "dout_ptr": dout, "initial_ptr": states, "dfinal_ptr": dstates}
         launcher, writes = Launcher(job, self.operand), {"gradient_ptrs": (shares, shares)}
-        written = launcher.scan(retention_head_gradients, blocks, reads, writes)
+        written = launcher(retention_head_gradients, blocks, blocks.programs(K, V), count, reads, writes)
         return [x.sum(-1, keepdims=True) for x in written["gradient_ptrs"]]

@@ -10,11 +10,10 @@ from jax import ShapeDtypeStruct
 
 from jaxlin.device import Target
 from jaxlin.kernels.hopper.rwkv6 import rwkv6_backward, rwkv6_forward, rwkv6_summary
-from jaxlin.kernels.rwkv6 import rwkv6_gradients, rwkv6_scan
 from jaxlin.packing import Packing
-from jaxlin.triton import hopper, portable, stretches
-from jaxlin.triton.launch import Buffers, like
-from jaxlin.triton.portable import Blocks, Launcher, operand_dtype
+from jaxlin.triton import hopper, rwkv, stretches
+from jaxlin.triton.launch import Buffers
+from jaxlin.triton.portable import operand_dtype
 from jaxlin.triton.stretches import Job
 from jaxlin.triton.transforms import Arrays, State
 
@@ -25,15 +24,8 @@ def rwkv6(inputs: Arrays, state: State, packing: Packing | None, target: Target)
     if hopper.suits(target, r, k, v):
         kernels = Hopper(triton.cdiv(k.shape[-1], hopper.TILE), triton.cdiv(v.shape[-1], hopper.TILE))
     else:
-        operand = operand_dtype(r, k, v)
-        kernels = Portable(operand, rwkv6_blocks(k.shape[-1], v.shape[-1], operand))
+        kernels = rwkv.Portable(operand_dtype(r, k, v), rwkv.RWKV6)
     return stretches.apply(kernels, {"r": r, "log_w": log_w, "k": k, "v": v, "u": u}, state, packing, target)
-
-
-def rwkv6_blocks(K: int, V: int, operand: str) -> Blocks:
-    """The portable kernels' tile sizes, tuned on an H100."""
-    block = 32 if max(K, V) <= 32 else 64
-    return Blocks(32 if operand == "bfloat16" else 16, block, block, 4)
 
 
 def _shares(x: jax.Array, count: int) -> ShapeDtypeStruct:
@@ -51,8 +43,8 @@ class Hopper:
     key_blocks: int
     value_blocks: int
 
-    def warpgroups(self, K: int, V: int) -> int:
-        return self.key_blocks * self.value_blocks
+    def count_stretches(self, job: Job) -> int:
+        return stretches.count(4 * self._launcher(job).programs, job.T)
 
     def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
         r, log_w, k, v, _ = job.inputs
@@ -85,43 +77,3 @@ class Hopper:
 
     def _sizes(self) -> dict[str, int]:
         return {"KEYS": self.key_blocks, "VALUES": self.value_blocks}
-
-
-@dataclasses.dataclass(frozen=True)
-class Portable:
-    """A scan forward, the same scan in reverse, then the other gradients for all chunks at once."""
-
-    operand: str
-    blocks: Blocks
-
-    def warpgroups(self, K: int, V: int) -> int:
-        return self.blocks.warpgroups(K, V)
-
-    def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
-        written = self._scan(job, dout, None, maps_ptr=job.states(1))
-        return written["maps_ptr"], written["last_ptr"]
-
-    def forward(self, job: Job, states: State, save: bool) -> tuple[jax.Array, jax.Array, Arrays]:
-        saved = portable.saved(job, self.blocks.chunk, job.inputs[0].shape[-1] * job.V, self.operand)
-        written = self._scan(job, None, states, out_ptr=self._shares(job), states_ptr=saved if save else None)
-        return written["out_ptr"].sum(-2), written["last_ptr"], (written["states_ptr"],) if save else ()
-
-    def backward(self, job: Job, saved: Arrays, dout: jax.Array, dstates: State) -> tuple[Arrays, jax.Array]:
-        (r, log_w, k, _, u), blocks = job.inputs, self.blocks
-        scanned = self._scan(job, dout, dstates, out_ptr=self._shares(job), states_ptr=like(*saved)[0])
-        reads = {"dout_ptr": dout, "saved_ptrs": (*saved, scanned["states_ptr"])}
-        writes = {"gradient_ptrs": (*like(r, log_w, k), portable.saved(job, blocks.chunk, k.shape[-1], "float32"))}
-        dr, dlog_w, dk, du = Launcher(job, self.operand).chunks(rwkv6_gradients, blocks, reads, writes)["gradient_ptrs"]
-        du = du.reshape(*u.shape[:2], -1, u.shape[2]).sum(2)
-        return (dr, dlog_w, dk, scanned["out_ptr"].sum(-2), du), scanned["last_ptr"]
-
-    def _shares(self, job: Job) -> ShapeDtypeStruct:
-        _, _, k, v, _ = job.inputs
-        return portable.shares(v, triton.cdiv(k.shape[-1], self.blocks.k), v.dtype)
-
-    def _scan(self, job: Job, dout: jax.Array | None, first: State, **wanted: Any) -> Buffers:
-        """Forward, or in reverse on `dout`."""
-        r, log_w, k, v, u = job.inputs
-        reads = {"input_ptrs": (r, log_w, k, v if dout is None else dout, u), "first_ptr": first}
-        writes = {"last_ptr": job.states(), "maps_ptr": None, "out_ptr": None, "states_ptr": None} | wanted
-        return Launcher(job, self.operand).scan(rwkv6_scan, self.blocks, reads, writes, REVERSE=dout is not None)

@@ -5,6 +5,7 @@ kernels/stretches.py defines the maps.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -20,7 +21,7 @@ from jaxlin.triton import step, transforms
 from jaxlin.triton.launch import launch
 from jaxlin.triton.transforms import Arrays, State
 
-FEWEST_STRETCHES = 4  # with fewer, the summaries cost about what they save
+FEWEST_STRETCHES = 3  # with fewer, the summaries cost about what they save
 MAX_SIZE = 2**32  # below this, programs and saved states can be counted in 32 bits
 
 
@@ -31,8 +32,21 @@ class Job(NamedTuple):
     inputs: Arrays  # the first is [batch, T, H, K]
     V: int
     packing: Packing | None
-    stretches: int  # vmap can change this, so the structure of what a pass returns must not depend on it
+    stretches: int = 1  # vmap can change this, so the structure of what a pass returns must not depend on it
     from_zeros: bool = False  # whether the first stretch is known to start from zeros
+
+    @property
+    def K(self) -> int:
+        return self.inputs[0].shape[-1]
+
+    @property
+    def T(self) -> int:
+        return self.inputs[0].shape[1]
+
+    @property
+    def heads(self) -> int:
+        """Of all rows."""
+        return self.inputs[0].shape[0] * self.inputs[0].shape[2]
 
     def states(self, width: int | None = None) -> ShapeDtypeStruct:
         """A state for each stretch, or its like of another width."""
@@ -43,8 +57,8 @@ class Job(NamedTuple):
 class Recurrence(Protocol):
     """A recurrence's kernels. States have an axis of stretches, and None stands for zeros."""
 
-    def warpgroups(self, K: int, V: int) -> int:
-        """How many groups of four warps walk one head."""
+    def count_stretches(self, job: Job) -> int:
+        """Into how many to cut time."""
 
     def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
         """Each stretch's M and N. Given `dout` and what `forward` saved, those of the state's gradient."""
@@ -69,9 +83,9 @@ def whole_parts(T: int, wanted: int) -> int:
     return triton.cdiv(units, triton.cdiv(units, wanted))
 
 
-def count(warpgroups: int, T: int) -> int:
-    """How many stretches fill the GPU, where each multiprocessor holds two warpgroups."""
-    wanted = min(2 * device.multiprocessors() // warpgroups, triton.cdiv(T, UNIT.value))
+def count(warps: int, T: int) -> int:
+    """How many stretches, each walked by so many warps, fill the GPU. A multiprocessor holds eight."""
+    wanted = min(8 * device.multiprocessors() // warps, triton.cdiv(T, UNIT.value))
     return 1 if wanted < FEWEST_STRETCHES else whole_parts(T, wanted)
 
 
@@ -106,14 +120,13 @@ class Passes:
         return None if name is None or jax.lax.axis_size(name) == 1 else name
 
     def _job(self, inputs: Arrays, packing: Packing | None) -> Job:
-        (batch, T, H, K), V = inputs[0].shape, inputs[self.names.index("v")].shape[-1]
-        if (size := batch * H * max(T, UNIT.value)) >= MAX_SIZE:
+        job = Job(self.target.compute_capability, inputs, inputs[self.names.index("v")].shape[-1], packing)
+        if (size := job.heads * max(job.T, UNIT.value)) >= MAX_SIZE:
             raise ValueError(
                 f"jaxlin: the kernels need rows * H * max(T, {UNIT.value}) < {MAX_SIZE} on a device, got {size}. "
                 "The rows include those of vmap. Split them over several calls."
             )
-        stretches = count(batch * H * self.kernels.warpgroups(K, V), T)
-        return Job(self.target.compute_capability, inputs, V, packing, stretches)
+        return job._replace(stretches=self.kernels.count_stretches(job))
 
 
 def entering(
@@ -129,6 +142,15 @@ def entering(
         arriving = time_axis.incoming(*whole, axis, reverse)
         first = arriving if first is None else first + arriving
     return _chain(job, M, N, first, reverse)[0]
+
+
+def walked(
+    walk: Callable[[Job, jax.Array, jax.Array], jax.Array], job: Job, no_values: jax.Array, values: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """M and N from the states that a walk ends in: M's starts from the identity, with no values."""
+    square = job._replace(V=job.K)
+    identity, zeros = time_axis.identity(square.states().shape, jnp.float32), jnp.zeros(job.states().shape, jnp.float32)
+    return walk(square, no_values, identity), walk(job, values, zeros)
 
 
 def _chain(job: Job, M: jax.Array, N: State, first: State, reverse: bool) -> tuple[jax.Array, jax.Array]:

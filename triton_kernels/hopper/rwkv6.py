@@ -1,4 +1,4 @@
-"""RWKV6 on Hopper, for 16-bit inputs. ../rwkv6.py gives the formulas and their letters.
+"""RWKV6 on Hopper, for 16-bit inputs. ../rwkv_scan.py gives the formulas and their letters.
 
 One program is one warpgroup that walks a 64 x 64 block of one head's state through time. The blocks of a wider head
 are independent, and each writes its own share of the results.

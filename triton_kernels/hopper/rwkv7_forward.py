@@ -1,8 +1,8 @@
-"""RWKV7's forward pass on Hopper, for 16-bit heads up to 64 wide. ../rwkv7.py gives the formulas and their letters.
+"""RWKV7's forward pass on Hopper, for 16-bit heads up to 64 wide. ../rwkv_scan.py gives the formulas and letters.
 
 One program is one warpgroup that walks one head through time. To save registers, the scores wait in tiles that are
-needed only later: A B' in L, A K' in X, R B' in U and R K' in Inv. As in the portable kernel, a harsh chunk decays
-the state before its update, and a mild one after.
+needed only later: A B' in L, A K' in X, R B' in U and R K' in Inv. A harsh chunk decays the state before its update.
+A mild one decays it after, since its K and B are k and b times exp(-G), with G the running sum of log_w.
 """
 
 import triton.language as tl

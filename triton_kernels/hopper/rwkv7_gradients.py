@@ -1,4 +1,4 @@
-"""The steps of RWKV7's backward pass on Hopper. ../rwkv7.py and ../rwkv7_gradients.py give the formulas.
+"""The steps of RWKV7's backward pass on Hopper. docs/algorithm.md gives the formulas.
 
 Each gradient leaves through a tile that is dead by then.
 """

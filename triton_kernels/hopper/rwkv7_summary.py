@@ -1,4 +1,4 @@
-"""The map of a stretch of RWKV7 on Hopper: see ../stretches.py, and ../rwkv7.py for the letters.
+"""The map of a stretch of RWKV7 on Hopper: see ../stretches.py, and rwkv7_forward.py for the letters.
 
 N is the walk from zeros, and M the walk from the identity with no values. The two directions mirror each other:
 

@@ -1,0 +1,126 @@
+"""The steps of rwkv7_forward.py for the wide heads of rwkv7_wide.py."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from .copies import addresses, chunk_at, fetch, new_barrier, reclaim, send, store
+from .decay import chunk_decay, start_running_sum
+from .packing import Words, admit, carried, each, load_words, readers, up_to, writer_columns
+from .relay import hand_over, take_over
+from .rwkv7_forward import mild_operands
+from .rwkv7_wide import fetch_keys, input_tiles, load_rows, prepare, put_all, put_harsh, scaled, store_rows
+from .tiles import (
+    TILES,
+    Tile,
+    allocate,
+    done,
+    filled,
+    holding,
+    more,
+    pack,
+    publish,
+    put,
+    row_index,
+    start,
+    start_sum,
+    tiles,
+    tr,
+)
+from .triangular import invert
+
+
+@gluon.jit
+def _start_state(state: gl.tuple, K: Tile, B: Tile, V: gl.tuple, U: gl.tuple, words: Words | None) -> gl.tuple:
+    k_columns, b_columns = writer_columns(tr(K), words), writer_columns(tr(B), words)
+    return (
+        more(b_columns, U[0], more(k_columns, V[0], state[0])),
+        more(b_columns, U[1], more(k_columns, V[1], state[1])),
+    )
+
+
+@gluon.jit
+def rwkv7_wide_forward(
+    inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
+    outputs: gl.tuple,  # descriptors of the output, and of each chunk's S, Inv and U
+    packing_ptr: gl.tensor | None,
+    relay_ptr: gl.tensor | None,
+    last_ptr: gl.tensor,
+    chunks: gl.tensor,
+    H: gl.constexpr,
+) -> None:
+    DTYPES: gl.constexpr = inputs[1].dtype, inputs[0].dtype
+    r, log_w, k, v, a, b, out, states, invs, us = addresses(inputs + outputs, "rwkv7_wide_forward")
+    first, stop = take_over(relay_ptr, chunks, False)
+    memory, keys_ready, v_ready = allocate(2 * TILES), new_barrier(2), new_barrier(2)
+    operands, S, V, (L, Inv) = tiles(memory, 12, 8), tiles(memory, 20, 4), tiles(memory, 24, 2), tiles(memory, 26, 2)
+    R, K, A, B = operands[0::4], operands[1::4], operands[2::4], operands[3::4]
+    U = A  # and X before it
+    fetch_keys((log_w, r, k, a, b), memory, DTYPES, first, H, keys_ready, True)
+    put_all(S, load_rows(last_ptr, 0) + load_rows(last_ptr, 1))
+    if packing_ptr is not None:
+        coming = load_words(packing_ptr, first, chunks, H)
+
+    for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
+        i, words = row_index(), None
+        for n in gl.static_range(2):
+            fetch((v,), (V[n],), chunk_at(chunk, H, n), v_ready, True)
+        if packing_ptr is not None:
+            words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H)
+        mbarrier.wait(keys_ready, chunk & 1)
+        harsh = prepare(memory, DTYPES, words)
+        decays = chunk_decay(input_tiles(memory, DTYPES, 0)[1]), chunk_decay(input_tiles(memory, DTYPES, 1)[1])
+        reclaim()
+        for n in gl.static_range(4):
+            store((states,), (S[n],), chunk_at(chunk, H, n))
+
+        scores = filled(0), filled(0), filled(0), filled(0)
+        if harsh:
+            for j in tl.range(2, disable_licm=True):
+                (arrived, W), targets = input_tiles(memory, DTYPES, j), tiles(memory, 12 + 4 * j, 4)
+                scores = put_harsh(j, W, arrived[1:], targets, (L, Inv), operands[4:])
+            fetch_keys((log_w, r, k, a, b), memory, DTYPES, chunk + 1, H, keys_ready, chunk + 1 < stop)
+        else:
+            for j in tl.range(2, disable_licm=True):
+                arrived, W = input_tiles(memory, DTYPES, j)
+                G = done((start_running_sum(i, W),))[0]
+                put_all(tiles(memory, 12 + 4 * j, 4), mild_operands(G, W, arrived[1:]))
+            fetch_keys((log_w, r, k, a, b), memory, DTYPES, chunk + 1, H, keys_ready, chunk + 1 < stop)
+            found = done((start_sum(A, B, True), start_sum(R, K, True), start_sum(R, B, True), start_sum(A, K, True)))
+            scores = pack(found[0]), pack(found[1]), pack(found[2]), pack(found[3])
+        ab, rk, rb, ak = scores
+
+        mbarrier.wait(v_ready, chunk & 1)
+        admit(V, DTYPES[1], words)
+        ak, reading = up_to(ak, i - 1, words), each(readers, A, words)
+        x = more(ak, V[0], start_sum(reading, S[0::2])), more(ak, V[1], start_sum(reading, S[1::2]))
+        put(L, up_to(ab, i - 1, words))
+        put_all(U, done(x))
+        inverse = invert(L, Inv, i)
+        u = start(inverse, U[0]), start(inverse, U[1])
+        state = load_rows(last_ptr, 0)
+        put_all(U, done(u))
+        reclaim()
+        publish()
+        store((invs, us), (Inv, U[0]), chunk_at(chunk, H, 0))
+        store((us,), (U[1],), chunk_at(chunk, H, 1))
+
+        rk, rb, reading, y = up_to(rk, i, words), up_to(rb, i, words), each(readers, R, words), ()
+        for n in gl.static_range(2):
+            y += (more(rb, U[n], more(rk, V[n], start_sum(reading, S[n::2]))),)
+        y = done(y)
+        for n in gl.static_range(2):
+            send(out, chunk_at(chunk, H, n), holding(R[n], DTYPES[1]), y[n])
+
+        for block in gl.static_range(2):
+            before, after = carried(gl.where(harsh, decays[block], 1.0), words), gl.where(harsh, 1.0, decays[block])
+            updated = _start_state(scaled(state, before), K[block], B[block], V, U, words)
+            if block == 0:
+                state = load_rows(last_ptr, 1)
+            updated = scaled(done(updated), after)
+            store_rows(last_ptr, block, updated)
+            put_all(S[2 * block : 2 * block + 2], updated)
+
+    reclaim()
+    hand_over(relay_ptr)

@@ -1,0 +1,105 @@
+"""The scores of a chunk of RWKV6 or RWKV7, in the letters of rwkv_scan.py. They do not depend on the state."""
+
+import triton
+import triton.language as tl
+
+from . import levels
+from .decay import MILD_LOG_W, exp, floored
+from .products import dot, summed
+from .stacks import ROWS, Stack, causal, chunk_stack, load_stack
+from .tiles import Rows, block_columns, chunk_rows, in_band, load, load_matrix, load_vector, store_matrix
+from .triangular import invert
+
+
+@triton.jit
+def is_harsh(log_w: tl.tensor) -> tl.tensor:
+    return tl.min(log_w.to(tl.float32)) < MILD_LOG_W
+
+
+@triton.jit
+def mild_factors(masks_ptr: tl.tensor, log_w: tl.tensor, stack: Stack, OPERAND: tl.constexpr) -> tl.tuple:
+    """What makes R and A of the queries, and K and B of the keys."""
+    CHUNK: tl.constexpr = log_w.shape[0]
+    G = summed(levels.whole_spans(masks_ptr, stack.i, True, CHUNK), log_w, OPERAND)
+    return levels.factor(levels.whole_spans(masks_ptr, tl.arange(0, ROWS), True, CHUNK), log_w, OPERAND), exp(-G)
+
+
+@triton.jit
+def chunk_scores(
+    query_ptrs: tl.tuple,
+    key_ptrs: tl.tuple,
+    log_w_ptr: tl.tensor,
+    u_ptr: tl.tensor | None,
+    masks_ptr: tl.tensor,
+    head: tl.tensor,
+    tokens: Rows,
+    stack: Stack,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tuple:
+    """rk, and in RWKV7 also ak, rb and Inv."""
+    CHUNK: tl.constexpr = tokens.offsets.shape[0]
+    P, same_token = tl.zeros([ROWS, ROWS], tl.float32), in_band(stack.i, stack.i, stack.i)
+    for block in tl.range(tl.cdiv(K, BLOCK_K), disable_licm=True):
+        keys = block_columns(block, BLOCK_K, K)
+        q, k = load_stack(query_ptrs, stack, keys), load_stack(key_ptrs, stack, keys)
+        log_w = floored(load(log_w_ptr, tokens, keys))
+        if u_ptr is not None:
+            own = tl.sum(load_vector(u_ptr, head, keys)[None, :] * q * k, 1)
+            P = levels.scores(masks_ptr, q, k, log_w, stack, P + tl.where(same_token, own[:, None], 0.0), OPERAND)
+        elif is_harsh(log_w):
+            P = levels.scores(
+                masks_ptr, q, k, log_w, stack, P + tl.where(same_token, dot(q, k.to(OPERAND).T), 0.0), OPERAND
+            )
+        else:
+            decay, growth = mild_factors(masks_ptr, log_w, stack, OPERAND)
+            P = dot(q * decay, (k * growth).to(OPERAND).T, P)
+    P = causal(P, stack).to(OPERAND)
+    if u_ptr is not None:
+        return (P,)
+    else:
+        with_k, with_b = P.reshape(2, CHUNK, 2, CHUNK).permute(1, 3, 0, 2).split()
+        rb, ab = with_b.split()
+        return with_k.split() + (rb, invert(ab))
+
+
+@triton.jit
+def store_scores(score_ptrs: tl.tuple | None, place: tl.tensor, scores: tl.tuple) -> None:
+    square = block_columns(0, scores[0].shape[0], scores[0].shape[0])
+    for n in tl.static_range(0 if score_ptrs is None else len(score_ptrs)):
+        store_matrix(score_ptrs[n], place, square, square, scores[n])
+
+
+@triton.jit
+def load_scores(score_ptrs: tl.tuple, place: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
+    square, scores = block_columns(0, CHUNK, CHUNK), ()
+    for n in tl.static_range(len(score_ptrs)):
+        scores += (load_matrix(score_ptrs[n], place, square, square),)
+    return scores
+
+
+@triton.jit
+def rwkv_scores(
+    query_ptrs: tl.tuple,
+    key_ptrs: tl.tuple,
+    log_w_ptr: tl.tensor,
+    u_ptr: tl.tensor | None,
+    masks_ptr: tl.tensor,
+    packing_ptr: tl.tensor | None,
+    score_ptrs: tl.tuple,
+    T: tl.tensor,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> None:
+    """One chunk's scores, ahead of the scan."""
+    head, chunk = tl.program_id(0) // tl.cdiv(T, CHUNK), tl.program_id(0) % tl.cdiv(T, CHUNK)
+    tokens = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)[0]
+    stack = chunk_stack(packing_ptr, head, chunk, T, H, CHUNK, len(key_ptrs))
+    scores = chunk_scores(query_ptrs, key_ptrs, log_w_ptr, u_ptr, masks_ptr, head, tokens, stack, K, BLOCK_K, OPERAND)
+    store_scores(score_ptrs, tl.program_id(0), scores)
