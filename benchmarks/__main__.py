@@ -29,7 +29,7 @@ def main() -> None:
     if missing := set(arguments.peers) - set(installed):
         parser.error(f"not installed: {', '.join(missing)}. See docs/benchmarks.md.")
     if "fla" in arguments.peers:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave it some memory
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # leave it the other half
     if jax.default_backend() != "gpu" and set(arguments.cases) - {"small-xla", "small-scan"}:
         parser.error(f"all cases but small-xla and small-scan need a GPU, and JAX runs on {jax.default_backend()}.")
     if arguments.untuned_fla:

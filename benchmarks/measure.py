@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from triton import OutOfResources
 
 from benchmarks.cases import Case, Inputs, floor_milliseconds, make_inputs
 from benchmarks.libraries import from_jax, jaxlin_step, peer_contenders
@@ -18,7 +19,7 @@ class Figures(NamedTuple):
     floor: float
     memory: float  # in arrays the size of v
     first_call: float  # seconds
-    peers: dict[str, float]  # NaN where its output differs
+    peers: dict[str, float]  # NaN where it cannot run, or its output differs
 
 
 def output(contender: Contender) -> jax.Array:
@@ -28,9 +29,12 @@ def output(contender: Contender) -> jax.Array:
 
 
 def peer_milliseconds(peer: str, case: Case, inputs: Inputs, want: jax.Array) -> dict[str, float]:
-    def agrees(contender: Contender) -> jax.Array:
-        gap = jnp.where(want == 0, 0, output(contender) - want)  # masked tokens output 0
-        return jnp.linalg.norm(gap) < AGREEMENT * jnp.linalg.norm(want)
+    def agrees(contender: Contender) -> bool:
+        try:
+            gap = jnp.where(want == 0, 0, output(contender) - want)  # masked tokens output 0
+        except OutOfResources:  # some of fla's configurations need more shared memory than there is
+            return False
+        return bool(jnp.linalg.norm(gap) < AGREEMENT * jnp.linalg.norm(want))
 
     return {
         name: min((milliseconds(each) for each in contenders if agrees(each)), default=float("nan"))
@@ -48,6 +52,8 @@ def measure(case: Case, peers: list[str]) -> Figures:
     assert memory is not None
     extra = memory.temp_size_in_bytes / jax.tree.leaves(inputs.cotangents)[0].nbytes
     figures = Figures(milliseconds(ours), floor_milliseconds(case, inputs), extra, first_call, {})
-    for peer in peers:
-        figures.peers.update(peer_milliseconds(peer, case, inputs, output(from_jax(compiled, inputs))))
+    if peers:
+        want = output(from_jax(compiled, inputs))
+        for peer in peers:
+            figures.peers.update(peer_milliseconds(peer, case, inputs, want))
     return figures

@@ -94,6 +94,12 @@ def test_relays_are_right_and_repeatable(op, K, copies, packed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("copies", [1, 16])
+def test_retention_in_slim_and_in_small_blocks_is_right_and_repeatable(copies):
+    assert_right_when_crowded("triton", *crowded("retention", packed=False), copies=copies)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
 def test_wide_stretches_are_right_and_repeatable(packed):
     assert_right_when_crowded("triton", *crowded("rwkv7", 128, 128, packed=packed, T=900), copies=1)
@@ -152,7 +158,7 @@ def test_more_chunks_than_a_grid_axis_holds(sample, gpu_kernels):
 
 
 @pytest.mark.parametrize(
-    ("op", "on_hopper", "portable"), [("rwkv7", 4, 6.1), ("rwkv6", 2.1, 4.2), ("retention", 0.4, 0.4)]
+    ("op", "on_hopper", "portable"), [("rwkv7", 4, 6.1), ("rwkv6", 2.1, 3.1), ("retention", 0.4, 0.4)]
 )
 def test_memory_beyond_inputs_and_outputs(gpu_kernels, op, on_hopper, portable):
     hopper = gpu_kernels == "triton" and jaxlin.device.compute_capability() == 90

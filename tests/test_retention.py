@@ -36,3 +36,7 @@ def test_the_gradient_of_q_replays_whole_and_ragged_spans(kernels, T):
 
 def test_retnets_real_heads(implementation):
     check(implementation, sample("retention", T=70, K=256, V=428, lead=(), H=1))
+
+
+def test_a_state_that_outweighs_its_tokens(kernels):
+    check(kernels, sample("retention", T=40, K=128, V=100, lead=(1,), H=2), resets=np.arange(40) == 3)

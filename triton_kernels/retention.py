@@ -91,6 +91,7 @@ def retention_scan(
     BLOCK_V: tl.constexpr,
     OPERAND: tl.constexpr,
     REVERSE: tl.constexpr,
+    SKIP_END: tl.constexpr,  # whether the results of the stretch that the pass ends in go unread
 ) -> None:
     """Walk one block of one head's state through time, in one of several scans that have the same types."""
     SCANS: tl.constexpr = len(input_ptrs[0])
@@ -104,6 +105,8 @@ def retention_scan(
     # The state is kept transposed, on the left of its products, where the tensor cores read it from registers.
     S = load_matrix(_pick(first_ptrs, scan), own(head), keys, values).T
     passing = 1.0
+    if SKIP_END:
+        stop = tl.where(tl.program_id(1) == (0 if REVERSE else tl.num_programs(1) - 1), first + 1, stop)
 
     tl.assume(first < stop)  # a way round the loop would make every product in it wait
     for step in range(first, stop):

@@ -18,8 +18,10 @@ from jaxlin.triton.portable import Blocks, Launcher, operand_dtype
 from jaxlin.triton.stretches import Job
 from jaxlin.triton.transforms import Arrays, State
 
+# For light scans on an H100.
 BRIEF = 4096  # tokens
 SLIM = Blocks(64, 64, 16, 4, 4)  # for a brief walk, where the GPU has room for each head's four programs
+SMALL = Blocks(32, 64, 64, 2, 3)  # four share a multiprocessor, where the usual two would leave a thin second wave
 
 
 def retention(inputs: Arrays, state: State, packing: Packing | None, target: Target) -> tuple[jax.Array, jax.Array]:
@@ -58,10 +60,10 @@ class Portable:
     roomy: bool
 
     def count_stretches(self, job: Job) -> int:
+        if self._brief(job):
+            return 1
         blocks = retention_blocks(job.K, job.V, self.operand, self.packed, self.roomy)
-        return (
-            1 if self._brief(job) else stretches.count(job.heads * blocks.programs(job.K, job.V) * blocks.warps, job.T)
-        )
+        return stretches.count(job.heads * blocks.programs(job.K, job.V) * blocks.warps, job.T)
 
     def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
         q, k, v = job.inputs[:3]
@@ -71,11 +73,14 @@ class Portable:
 
     def forward(self, job: Job, states: State, save: bool) -> tuple[jax.Array, jax.Array, tuple[State, ...]]:
         (q, k, v), replay = job.inputs[:3], save and self._together(job) == 3
-        spans = portable.saved(job, SPAN.value, k.shape[-1] * job.V, self.operand) if replay else None
+        spans = portable.saved(job, SPAN.value, job.K * job.V, self.operand) if replay else None
         scan = Scan((q, k, v), v.dtype, False, states)
-        (out,), written = self._run(job, [scan], last_ptr=job.states(), states_ptr=spans)
+        # A state that outweighs the inputs gets a launch of its own, which XLA drops if the state is not used.
+        apart = job.K > 64 and job.T * (job.K + job.V) <= job.K * job.V
+        (out,), written = self._run(job, [scan], last_ptr=None if apart else job.states(), states_ptr=spans)
+        last = (self._run(job, [scan._replace(dtype=None)], last_ptr=job.states())[1] if apart else written)["last_ptr"]
         initial = None if states is None or job.from_zeros else jax.lax.collapse(states[:, :, 0], 2)
-        return out, written["last_ptr"], (initial, written["states_ptr"]) if save else ()
+        return out, last, (initial, written["states_ptr"]) if save else ()
 
     def backward(self, job: Job, saved: tuple[State, ...], dout: jax.Array, dstates: State) -> tuple[Arrays, State]:
         (q, k, v), (initial, spans), together = job.inputs[:3], saved, self._together(job)
@@ -99,6 +104,14 @@ class Portable:
         """Whether memory alone is the limit."""
         return job.V <= 64 and self.operand == "bfloat16" and not self.packed
 
+    def _blocks(self, job: Job, scans: int) -> Blocks:
+        load = job.heads * job.stretches / device.multiprocessors()
+        if self._brief(job) and load * scans * SLIM.programs(job.K, job.V) <= 1:
+            return SLIM
+        if self.roomy and self._light(job) and 32 < job.K <= 64 and scans == 1 and 2 < load <= 3:
+            return SMALL
+        return retention_blocks(job.K, job.V, self.operand, self.packed, self.roomy)
+
     def _together(self, job: Job) -> int:
         """How many of the scans of dv, dk and dq share a launch. Replaying pays only over several light spans."""
         if len(set(like(*job.inputs[:3]))) > 1:
@@ -107,32 +120,28 @@ class Portable:
 
     def _run(self, job: Job, scans: list[Scan], **wanted: Any) -> tuple[list[jax.Array], Buffers]:
         """Scans of the same types in one launch: their results, and what else it wrote."""
-        _, k, v = scans[0].sequences
-        blocks = retention_blocks(k.shape[-1], v.shape[-1], self.operand, self.packed, self.roomy)
-        if self._brief(job) and len(scans) * job.heads * SLIM.programs(job.K, job.V) <= device.multiprocessors():
-            blocks = SLIM
+        v = scans[0].sequences[2]
+        job = job._replace(inputs=(*scans[0].sequences, *job.inputs[3:]), V=v.shape[-1])
+        blocks = self._blocks(job, len(scans))
         sequences = tuple(zip(*(scan.sequences for scan in scans), strict=True))
-        if k.shape[-1] > 64 and self.operand == "bfloat16":  # tiles this wide would spill on their way from float16
+        if job.K > 64 and self.operand == "bfloat16":  # tiles this wide convert from float16 faster in XLA
             sequences = jax.tree.map(jnp.bfloat16, sequences)
         reads = {
             "input_ptrs": (*sequences, *job.inputs[3:]),
             "first_ptrs": tuple(scan.first for scan in scans if scan.first is not None) or None,
             "states_ptr": scans[-1].states,
         }
-        count = triton.cdiv(k.shape[-1], blocks.k)
+        count, programs = triton.cdiv(job.K, blocks.k), len(scans) * blocks.programs(job.K, job.V)
         shares = tuple(portable.shares(v, count, scan.dtype) for scan in scans if scan.dtype is not None)
         writes = {"out_ptrs": shares or None, "maps_ptr": None, "last_ptr": None} | wanted
-        launcher = Launcher(job._replace(inputs=scans[0].sequences, V=v.shape[-1]), self.operand)
-        programs = len(scans) * blocks.programs(k.shape[-1], v.shape[-1])
-        written = launcher(retention_scan, blocks, programs, job.stretches, reads, writes, REVERSE=scans[0].reverse)
+        flags = {"REVERSE": scans[0].reverse, "SKIP_END": "maps_ptr" in wanted and not job.across_devices}
+        written = Launcher(job, self.operand)(retention_scan, blocks, programs, job.stretches, reads, writes, **flags)
         return [x.sum(-2) for x in written["out_ptrs"] or ()], written
 
     def _head_gradients(self, job: Job, states: State, dout: jax.Array, dstates: State) -> list[jax.Array]:
         """dlog_gamma and dscale. XLA drops this launch when the decay and the scale are constants."""
-        (batch, H, count, K, V), blocks = (
-            job.states().shape,
-            Blocks(32 if self.operand == "float32" else 64, 64, 64, 4, 2),
-        )
+        batch, H, count, K, V = job.states().shape
+        blocks = Blocks(32 if self.operand == "float32" else 64, 64, 64, 4, 2)
         shares = ShapeDtypeStruct((batch, H, blocks.programs(K, V) * count), jnp.float32)
         reads = {"input_ptrs": job.inputs, "dout_ptr": dout, "initial_ptr": states, "dfinal_ptr": dstates}
         launcher, writes = Launcher(job, self.operand), {"gradient_ptrs": (shares, shares)}

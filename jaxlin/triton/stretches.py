@@ -34,6 +34,7 @@ class Job(NamedTuple):
     packing: Packing | None
     stretches: int = 1  # vmap can change this, so the structure of what a pass returns must not depend on it
     from_zeros: bool = False  # whether the first stretch is known to start from zeros
+    across_devices: bool = False  # if not, nothing reads the map of the stretch that a pass ends in
 
     @property
     def K(self) -> int:
@@ -126,7 +127,7 @@ class Passes:
                 f"jaxlin: the kernels need rows * H * max(T, {UNIT.value}) < {MAX_SIZE} on a device, got {size}. "
                 "The rows include those of vmap. Split them over several calls."
             )
-        return job._replace(stretches=self.kernels.count_stretches(job))
+        return job._replace(stretches=self.kernels.count_stretches(job), across_devices=self._axis() is not None)
 
 
 def entering(
