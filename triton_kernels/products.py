@@ -18,7 +18,7 @@ def operand(x: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _split(x: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
-    """From the largest part down. Rounding on the bits is several times faster than converting there and back."""
+    """From the largest part down. Cutting bits is several times faster than converting; two parts need rounding."""
     parts = ()
     for _ in tl.static_range(0 if x.dtype == tl.bfloat16 else PARTS - 1):
         bits = x.to(tl.float32).to(tl.int32, bitcast=True)

@@ -69,10 +69,8 @@ def rwkv_gradients(
     dW, through = dQ, tl.zeros([BLOCK_V, BLOCK_K], tl.float32)
     for block in tl.range(tl.cdiv(V, BLOCK_V), disable_licm=True):
         values = block_columns(block, BLOCK_V, V)
-        Y, Z = (
-            operand(load_stack(dout_ptrs, stack, values), OPERAND),
-            operand(load_stack(value_ptrs, stack, values), OPERAND),
-        )
+        Y = operand(load_stack(dout_ptrs, stack, values), OPERAND)
+        Z = operand(load_stack(value_ptrs, stack, values), OPERAND)
         S, dS = load_matrix(state_ptrs[0], place, values, keys), load_matrix(state_ptrs[1], place, values, keys)
         dP, dQ, dW = dP + dot(Y, Z.T, None, PARTS), dQ + dot(Y, S, None, PARTS), dW + dot(Z, dS, None, PARTS)
         through += S.to(tl.float32) * dS
@@ -83,9 +81,9 @@ def rwkv_gradients(
     # What every token's decay gains from the state that passes through.
     through = tl.sum(through, 0) * whole * carries_state(word)
 
-    if True if u_ptr is not None else is_harsh(log_w):
+    if u_ptr is not None or is_harsh(log_w):
         q, k = load_stack(query_ptrs, stack, keys), load_stack(key_ptrs, stack, keys)
-        own = tl.where(in_band(stack.i, stack.i, stack.i), dP, 0.0)
+        own = tl.where(in_band(stack.i, stack.i, stack.i), dP, 0.0)  # of each token's scores with itself
         if u_ptr is None:
             own_q, own_k = dot(own, k.to(OPERAND)), dot(own.T, q.to(OPERAND))
         else:
@@ -103,7 +101,7 @@ def rwkv_gradients(
         entering = through + tl.sum(Q * dQ, 0)
         dQ = dot(dP, W, dQ)
         store_stack(dquery_ptrs, stack, keys, dQ * decay)
-        first = document(word)[0]
+        first = document(word)[0]  # below, A's rows also count for their own token
         dlog_w = summed(in_band(stack.i, first, t) & (stack.i + stack.upper <= t[:, None]), -(Q * dQ), OPERAND)
         dW = dot(dP.T, Q, dW * whole[None, :])
         store_stack(dkey_ptrs, stack, keys, dW * growth)

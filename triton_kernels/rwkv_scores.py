@@ -49,9 +49,8 @@ def chunk_scores(
             own = tl.sum(load_vector(u_ptr, head, keys)[None, :] * q * k, 1)
             P = levels.scores(masks_ptr, q, k, log_w, stack, P + tl.where(same_token, own[:, None], 0.0), OPERAND)
         elif is_harsh(log_w):
-            P = levels.scores(
-                masks_ptr, q, k, log_w, stack, P + tl.where(same_token, dot(q, k.to(OPERAND).T), 0.0), OPERAND
-            )
+            P += tl.where(same_token, dot(q, k.to(OPERAND).T), 0.0)
+            P = levels.scores(masks_ptr, q, k, log_w, stack, P, OPERAND)
         else:
             decay, growth = mild_factors(masks_ptr, log_w, stack, OPERAND)
             P = dot(q * decay, (k * growth).to(OPERAND).T, P)

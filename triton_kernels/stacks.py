@@ -52,7 +52,8 @@ def load_stack(ptrs: tl.tuple, stack: Stack, columns: Columns) -> tl.tensor:
     if len(ptrs) == 1:
         return load(ptrs[0], stack.rows, columns)
     elif ptrs[0].dtype == ptrs[1].dtype:
-        return load(tl.multiple_of(tl.where(stack.upper[:, None], ptrs[0], ptrs[1]), [16, 16]), stack.rows, columns)
+        ptr = tl.where(stack.upper[:, None], ptrs[0], ptrs[1])  # Triton forgets that both are aligned
+        return load(tl.multiple_of(ptr, [16, 16]), stack.rows, columns)
     else:
         upper = load(ptrs[0], _only(stack.rows, stack.upper), columns).to(tl.float32)
         return upper + load(ptrs[1], _only(stack.rows, ~stack.upper), columns)

@@ -73,11 +73,8 @@ def _rotated(x: jax.Array, counts: jax.Array) -> jax.Array:
     """Turn each pair of channels by its own angle for each token. Whole turns overflow, so none is lost to rounding."""
     steps = np.round(1e4 ** -np.linspace(0, 1, x.shape[-1] // 2) / (2 * np.pi) * 2**32).astype(np.uint32)
     angles = ((counts - 1)[..., None, None] * steps).astype(jnp.float32) * (2 * np.pi / 2**32)
-    (even, odd), cos, sin = (
-        jnp.unstack(x.reshape(*x.shape[:-1], len(steps), 2), axis=-1),
-        jnp.cos(angles),
-        jnp.sin(angles),
-    )
+    even, odd = jnp.unstack(x.reshape(*x.shape[:-1], len(steps), 2), axis=-1)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
     return channels(jnp.stack([even * cos - odd * sin, odd * cos + even * sin], -1)).astype(x.dtype)
 
 
