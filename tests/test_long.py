@@ -27,7 +27,7 @@ ops = pytest.mark.parametrize("op", harness.ARGUMENTS)
 
 @pytest.mark.parametrize(
     ("heads", "T", "count"),
-    [(2, T, 4), (32, 32768, 8), (32, 512, 1), (88, 4096, 3), (89, 4096, 1), (1, 2**20, 256), (12, 5000, 20)],
+    [(2, T, 4), (32, 32768, 8), (32, 768, 1), (66, 4096, 4), (67, 4096, 1), (1, 2**20, 256), (12, 5000, 20)],
 )
 def test_stretches_fill_the_gpu_and_none_is_empty(monkeypatch, heads, T, count):
     monkeypatch.setattr(stretches.device, "multiprocessors", lambda: 132)

@@ -40,3 +40,10 @@ def test_retnets_real_heads(implementation):
 
 def test_a_state_that_outweighs_its_tokens(kernels):
     check(kernels, sample("retention", T=40, K=128, V=100, lead=(1,), H=2), resets=np.arange(40) == 3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_decay_gradient_stays_fine_where_time_is_cut(kernels, dtype):
+    """A head's terms can add up to nearly 0, so the error must be far below the limit where they do not."""
+    arrays = sample("retention", T=800, K=80, V=24, dtype=dtype, lead=(), H=2, log_gamma=-0.002)
+    check(kernels, arrays, tolerances={"dlog_gamma": 5e-5})

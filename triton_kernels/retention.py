@@ -129,7 +129,11 @@ def retention_scan(
         P = (dot(q, k.T, None, 2) * (scale * D)).to(OPERAND)
         out = dot(v.T, P.T, dot(S, q.T, None, 2) * reading.T, 2)
         store(_pick(out_ptrs, scan), share_rows(tokens, share, tl.cdiv(K, BLOCK_K)), values, out.T)
-        S, passing = decay * S + dot(v.T * writing.T, k, None, 2), decay * passing
+        if maps_ptr is None:
+            S = decay * S + dot(v.T * writing.T, k, None, 2)
+        else:  # the states between stretches must be as fine as those within `retention_head_gradients`
+            added = fine_dot(load(v_ptr, tokens, values).T * writing.T, load(k_ptr, tokens, keys), None, 2)
+            S, passing = decay * S + added, decay * passing
     if scan == 0:
         store_matrix(last_ptr, own(head), keys, values, S.T)
     if maps_ptr is not None:

@@ -63,7 +63,8 @@ class Portable:
         if self._brief(job):
             return 1
         blocks = retention_blocks(job.K, job.V, self.operand, self.packed, self.roomy)
-        return stretches.count(job.heads * blocks.programs(job.K, job.V) * blocks.warps, job.T)
+        warps = job.heads * blocks.programs(job.K, job.V) * blocks.warps
+        return stretches.count(warps, job.T, 3 if self.operand == "float32" else stretches.FEWEST)
 
     def summarise(self, job: Job, dout: jax.Array | None, saved: Any) -> tuple[jax.Array, jax.Array]:
         q, k, v = job.inputs[:3]
@@ -124,7 +125,8 @@ class Portable:
         job = job._replace(inputs=(*scans[0].sequences, *job.inputs[3:]), V=v.shape[-1])
         blocks = self._blocks(job, len(scans))
         sequences = tuple(zip(*(scan.sequences for scan in scans), strict=True))
-        if job.K > 64 and self.operand == "bfloat16":  # tiles this wide convert from float16 faster in XLA
+        summary = "maps_ptr" in wanted
+        if job.K > 64 and self.operand == "bfloat16" and not summary:  # such tiles convert from float16 faster in XLA
             sequences = jax.tree.map(jnp.bfloat16, sequences)
         reads = {
             "input_ptrs": (*sequences, *job.inputs[3:]),
@@ -134,7 +136,7 @@ class Portable:
         count, programs = triton.cdiv(job.K, blocks.k), len(scans) * blocks.programs(job.K, job.V)
         shares = tuple(portable.shares(v, count, scan.dtype) for scan in scans if scan.dtype is not None)
         writes = {"out_ptrs": shares or None, "maps_ptr": None, "last_ptr": None} | wanted
-        flags = {"REVERSE": scans[0].reverse, "SKIP_END": "maps_ptr" in wanted and not job.across_devices}
+        flags = {"REVERSE": scans[0].reverse, "SKIP_END": summary and not job.across_devices}
         written = Launcher(job, self.operand)(retention_scan, blocks, programs, job.stretches, reads, writes, **flags)
         return [x.sum(-2) for x in written["out_ptrs"] or ()], written
 

@@ -21,7 +21,7 @@ from jaxlin.triton import step, transforms
 from jaxlin.triton.launch import launch
 from jaxlin.triton.transforms import Arrays, State
 
-FEWEST_STRETCHES = 3  # with fewer, the summaries cost about what they save
+FEWEST = 4  # stretches: with fewer, the summaries cost about what they save
 MAX_SIZE = 2**32  # below this, programs and saved states can be counted in 32 bits
 
 
@@ -84,10 +84,10 @@ def whole_parts(T: int, wanted: int) -> int:
     return triton.cdiv(units, triton.cdiv(units, wanted))
 
 
-def count(warps: int, T: int) -> int:
+def count(warps: int, T: int, fewest: int = FEWEST) -> int:
     """How many stretches, each walked by so many warps, fill the GPU. A multiprocessor holds eight."""
     wanted = min(8 * device.multiprocessors() // warps, triton.cdiv(T, UNIT.value))
-    return 1 if wanted < FEWEST_STRETCHES else whole_parts(T, wanted)
+    return 1 if wanted < fewest else whole_parts(T, wanted)
 
 
 @dataclasses.dataclass(frozen=True)
