@@ -162,8 +162,8 @@ def test_more_chunks_than_a_grid_axis_holds(sample, gpu_kernels):
 )
 def test_memory_beyond_inputs_and_outputs(gpu_kernels, op, on_hopper, portable):
     hopper = gpu_kernels == "triton" and jaxlin.device.compute_capability() == 90
-    arrays = shapes(op, T=4096, rows=40)
-    v, state = arrays["v"], jax.ShapeDtypeStruct((40, 2, 64, 64), "float32")
+    arrays = shapes(op, T=4096, rows=128)  # as many heads as the benchmarks have
+    v, state = arrays["v"], jax.ShapeDtypeStruct((128, 2, 64, 64), "float32")
     function = functools.partial(call, implementation=gpu_kernels)
 
     def arrays_held(function, *arguments, **keywords):

@@ -76,8 +76,8 @@ class Portable:
         (q, k, v), replay = job.inputs[:3], save and self._together(job) == 3
         spans = portable.saved(job, SPAN.value, job.K * job.V, self.operand) if replay else None
         scan = Scan((q, k, v), v.dtype, False, states)
-        # A state that outweighs the inputs gets a launch of its own, which XLA drops if the state is not used.
-        apart = job.K > 64 and job.T * (job.K + job.V) <= job.K * job.V
+        # Whoever gives no state may want none. If it outweighs the inputs, it gets a launch that XLA can drop.
+        apart = states is None and job.K > 64 and job.T * (job.K + job.V) <= job.K * job.V
         (out,), written = self._run(job, [scan], last_ptr=None if apart else job.states(), states_ptr=spans)
         last = (self._run(job, [scan._replace(dtype=None)], last_ptr=job.states())[1] if apart else written)["last_ptr"]
         initial = None if states is None or job.from_zeros else jax.lax.collapse(states[:, :, 0], 2)
