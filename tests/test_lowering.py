@@ -75,10 +75,11 @@ def launches(text):
 
 
 # sm_80 and sm_120 get sm_89's products in no less shared memory, and test_gpu.py runs every configuration on sm_90.
+# Heads of 32 take smaller tiles of the same kernels, and RWKV6 shares RWKV7's.
 @pytest.mark.parametrize(
     ("capability", "op", "K", "V", "dtype"),
-    [(89, *each) for each in CONFIGURATIONS]
-    + [(gpu, op, K, K, "bfloat16") for gpu, K in ((80, 64), (90, 64), (120, 64)) for op in ARGUMENTS],
+    [(89, *each) for each in CONFIGURATIONS if each[1] > 32]
+    + [(gpu, op, 64, 64, "bfloat16") for gpu in (80, 90, 120) for op in ("rwkv7", "retention")],
 )
 def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V, dtype):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)

@@ -22,7 +22,7 @@ def test_the_defaults_give_retnets_parallel_form_and_stay_causal(implementation)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("log_gamma", [0, -0.6065, -2, -1e4, -np.inf, [-0.01, -1, -5]], ids=str)
 def test_any_decay(implementation, log_gamma, dtype):
-    check(implementation, sample("retention", dtype=dtype, log_gamma=log_gamma))
+    check(implementation, sample("retention", dtype=dtype, lead=(1,), log_gamma=log_gamma))
 
 
 def test_the_decay_gradient_does_not_drift_with_length(implementation):

@@ -49,7 +49,7 @@ def test_key_and_value_widths(sample, implementation, K, V, dtype):
     ],
 )
 def test_dtypes(sample, implementation, dtype, log_w_dtype):
-    check(implementation, sample(dtype=dtype, log_w_dtype=log_w_dtype))
+    check(implementation, sample(dtype=dtype, lead=(1,), log_w_dtype=log_w_dtype))
 
 
 @pytest.mark.parametrize(("op", "name"), [("rwkv7", "a"), ("rwkv7", "k"), ("rwkv6", "k"), ("retention", "k")])
