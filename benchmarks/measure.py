@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from triton import OutOfResources
 
 from benchmarks.cases import Case, Inputs, floor_milliseconds, make_inputs
 from benchmarks.libraries import from_jax, jaxlin_step, peer_contenders
@@ -29,6 +28,8 @@ def output(contender: Contender) -> jax.Array:
 
 
 def peer_milliseconds(peer: str, case: Case, inputs: Inputs, want: jax.Array) -> dict[str, float]:
+    from triton import OutOfResources  # not earlier: the first call is timed with its import of Triton
+
     def agrees(contender: Contender) -> bool:
         try:
             gap = jnp.where(want == 0, 0, output(contender) - want)  # masked tokens output 0

@@ -89,8 +89,7 @@ class Launcher:
     ) -> tuple[jax.Array, jax.Array]:
         writes = {"maps_ptr": self._states(1 if diagonal else TILE), "added_ptr": self._states(self.values * TILE)}
         written = self._launch(kernel, 1, {"inputs": inputs}, writes, **more)
-        K = self.job.K
-        return self._cropped(written["maps_ptr"], K), self._cropped(written["added_ptr"], self.job.V)
+        return self._cropped(written["maps_ptr"], self.job.K), self._cropped(written["added_ptr"], self.job.V)
 
     def _states(self, width: int) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((*self.job.states().shape[:3], self.keys * TILE, width), jnp.float32)
