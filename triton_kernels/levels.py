@@ -46,6 +46,11 @@ def factor(spans: tl.tensor, log_w: tl.tensor, OPERAND: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def chunk_decay(log_w: tl.tensor) -> tl.tensor:
+    return exp(tl.sum(log_w.to(tl.float32), 0))
+
+
+@triton.jit
 def scores(
     masks_ptr: tl.tensor,
     q: tl.tensor,

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from . import levels
-from .decay import exp, floored
+from .decay import floored
 from .packing import carries_state, document, reads_state, writes_state
 from .products import dot, operand, summed
 from .rwkv_scores import is_harsh, mild_factors
@@ -77,7 +77,7 @@ def rwkv_gradients(
     dP = causal(dP, stack).to(OPERAND)
     dQ, dW = rows_where(reads_state(stack.word), dQ), rows_where(writes_state(stack.word, CHUNK), dW)
     log_w = floored(load(log_w_ptr, tokens, keys))
-    whole = exp(tl.sum(log_w.to(tl.float32), 0))
+    whole = levels.chunk_decay(log_w)
     # What every token's decay gains from the state that passes through.
     through = tl.sum(through, 0) * whole * carries_state(word)
 

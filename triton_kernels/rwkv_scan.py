@@ -18,8 +18,8 @@ diagonal. rwkv_gradients.py takes the other gradients from what the two scans sa
 import triton
 import triton.language as tl
 
-from .decay import exp, floored
-from .levels import factor, whole_spans
+from .decay import floored
+from .levels import chunk_decay, factor, whole_spans
 from .packing import carries_state, reads_state, writes_state
 from .products import dot, operand
 from .rwkv_scores import chunk_scores, load_scores, store_scores
@@ -72,7 +72,7 @@ def _decayed(
 @triton.jit
 def _updated(S: tl.tensor, values: tl.tuple, writers: tl.tuple, log_w: tl.tensor, word: tl.tensor) -> tl.tuple:
     """A block of S+, and exp(g)."""
-    decay, added = exp(tl.sum(log_w.to(tl.float32), 0)) * carries_state(word), None
+    decay, added = chunk_decay(log_w) * carries_state(word), None
     for n in tl.static_range(len(values)):
         added = dot(values[n], writers[n], added, parts(len(values)))
     return S * decay[None, :] + added, decay
@@ -149,11 +149,11 @@ def rwkv_scan(
         for n in tl.static_range(HEIGHT):
             read += (dot(v, P[n], None, PARTS),)
         for j in tl.range(BLOCKS, disable_licm=True):
-            keys, block = block_columns(j, BLOCK_K, K), S[0]
+            keys, block = block_columns(j, BLOCK_K, K), S[0]  # type: ignore[misc]
             log_w = floored(load(log_w_ptr, tokens, keys))
             readers = _decayed(reader_ptrs, reading, log_w, tokens, keys, word, not REVERSE, OPERAND)
             for n in tl.static_range(HEIGHT):
-                read = read[1:] + (dot(block, readers[n].T, read[0], PARTS),)
+                read = read[1:] + (dot(block, readers[n].T, read[0], PARTS),)  # type: ignore[misc]
             if HEIGHT == 1:  # with no U to wait for, one pass over the blocks will do
                 writers = _decayed(writer_ptrs, writing, log_w, tokens, keys, word, REVERSE, OPERAND)
                 store_matrix(states_ptr, place, values, keys, block.to(OPERAND))
@@ -161,17 +161,17 @@ def rwkv_scan(
                 M = _pushed(M, M[0] * decay)
             S = _pushed(S, block)
         if HEIGHT == 1:
-            (out,) = read
+            (out,) = read  # type: ignore[misc]
         else:
-            (out, X), (_, _, rb, Inv) = read, P
+            (out, X), (_, _, rb, Inv) = read, P  # type: ignore[misc]
             U = dot(X, Inv).to(OPERAND)
             out = dot(U, rb, out)
             for j in tl.range(BLOCKS, disable_licm=True):
                 keys = block_columns(j, BLOCK_K, K)
                 log_w = floored(load(log_w_ptr, tokens, keys))
                 writers = _decayed(writer_ptrs, writing, log_w, tokens, keys, word, REVERSE, OPERAND)
-                store_matrix(states_ptr, place, values, keys, S[0].to(OPERAND))
-                S = _pushed(S, _updated(S[0], (v, U), writers, log_w, word)[0])
+                store_matrix(states_ptr, place, values, keys, S[0].to(OPERAND))  # type: ignore[misc]
+                S = _pushed(S, _updated(S[0], (v, U), writers, log_w, word)[0])  # type: ignore[misc]
             store(solved_ptr, tokens, values, U.T)
         store(out_ptr, tokens, values, out.T)
 

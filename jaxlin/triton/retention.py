@@ -27,7 +27,7 @@ SMALL = Blocks(32, 64, 64, 2, 3)  # four share a multiprocessor, where the usual
 def retention(inputs: Arrays, state: State, packing: Packing | None, target: Target) -> tuple[jax.Array, jax.Array]:
     q, k, v, log_gamma, scale = inputs
     named = {"r": q, "k": k, "v": v, "log_gamma": log_gamma[..., None], "scale": scale[..., None]}
-    kernels = Portable(operand_dtype(q, k, v), packing is not None, target.tuned_for_hopper)
+    kernels = Portable(operand_dtype(q, k, v), target.tuned_for_hopper)
     return stretches.apply(kernels, named, state, packing, target)
 
 
@@ -56,13 +56,12 @@ class Scan(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Portable:
     operand: str
-    packed: bool
     roomy: bool
 
     def count_stretches(self, job: Job) -> int:
         if self._brief(job):
             return 1
-        blocks = retention_blocks(job.K, job.V, self.operand, self.packed, self.roomy)
+        blocks = retention_blocks(job.K, job.V, self.operand, job.packing is not None, self.roomy)
         warps = job.heads * blocks.programs(job.K, job.V) * blocks.warps
         return stretches.count(warps, job.T, 3 if self.operand == "float32" else stretches.FEWEST)
 
@@ -103,7 +102,7 @@ class Portable:
 
     def _light(self, job: Job) -> bool:
         """Whether memory alone is the limit."""
-        return job.V <= 64 and self.operand == "bfloat16" and not self.packed
+        return job.V <= 64 and self.operand == "bfloat16" and job.packing is None
 
     def _blocks(self, job: Job, scans: int) -> Blocks:
         load = job.heads * job.stretches / device.multiprocessors()
@@ -111,7 +110,7 @@ class Portable:
             return SLIM
         if self.roomy and self._light(job) and 32 < job.K <= 64 and scans == 1 and 2 < load <= 3:
             return SMALL
-        return retention_blocks(job.K, job.V, self.operand, self.packed, self.roomy)
+        return retention_blocks(job.K, job.V, self.operand, job.packing is not None, self.roomy)
 
     def _together(self, job: Job) -> int:
         """How many of the scans of dv, dk and dq share a launch. Replaying pays only over several light spans."""
