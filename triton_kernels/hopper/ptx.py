@@ -242,7 +242,7 @@ def copy(direction: str, tiles: gl.tuple_type, rank: int) -> tuple[str, str]:
     for descriptor, index, parts in zip(descriptors, indices, halves, strict=True):
         block, form = f"[{descriptor}, {_vector(['column', *outer[::-1]])}]", f"async.bulk.tensor.{rank}d"
         instruction = {
-            "load": f"{form}.shared::cta.global.mbarrier::complete_tx::bytes [at], {block}, [{barrier}]",
+            "load": f"{form}.shared::cluster.global.mbarrier::complete_tx::bytes [at], {block}, [{barrier}]",
             "store": f"{form}.global.shared::cta.bulk_group {block}, [at]",
             "add": f"reduce.{form}.global.shared::cta.add.bulk_group {block}, [at]",
             "prefetch": f"async.bulk.prefetch.tensor.{rank}d.L2.global {block}",
