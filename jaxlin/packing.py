@@ -15,16 +15,16 @@ class Packing(NamedTuple):
     mask: jax.Array
 
 
-def pack(
-    resets: jax.Array | None, segment_ids: jax.Array | None, mask: jax.Array | None, time_axis_name: str | None
-) -> Packing | None:
-    """Settle the packing options, which have one shape, as if the masked tokens were deleted."""
-    if segment_ids is not None:
-        resets = (
-            _changes(segment_ids, mask)
-            if time_axis_name is None
-            else _changes_across(segment_ids, mask, time_axis_name)
+def pack(options: dict[str, jax.Array], time_axis_name: str | None) -> Packing | None:
+    """Settle an op's packing options, which have the same leading axes, as if the masked tokens were deleted."""
+    resets, ids, mask = (options.get(name) for name in ("resets", "segment_ids", "mask"))
+    if ids is not None:
+        previous, exists = (
+            _previous(ids, mask) if time_axis_name is None else _previous_across(ids, mask, time_axis_name)
         )
+        resets = exists & (ids != previous)
+        if "initial_segment_id" in options:
+            resets |= ~exists & _differ(ids, options["initial_segment_id"][..., None])
     if mask is None:
         packing = None if resets is None else Packing(resets, jnp.ones_like(resets))
     else:
@@ -34,28 +34,35 @@ def pack(
 
 def unmasked_before(mask: jax.Array) -> jax.Array:
     """For each of T + 1 places, the last unmasked token before it, or -1."""
-    places = jnp.where(mask, jnp.arange(mask.shape[-1], dtype=jnp.int32), -1)
+    places = jnp.where(mask, jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1), -1)
     return jax.lax.cummax(jnp.insert(places, 0, -1, axis=-1), mask.ndim - 1)
 
 
-def _changes(ids: jax.Array, mask: jax.Array | None) -> jax.Array:
-    """Where a token's id differs from that of the unmasked token before it."""
+def _previous(ids: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """For each token, the id of the unmasked token before it, and whether there is one."""
     if mask is None:
-        return ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
-    previous = unmasked_before(mask)[..., :-1]
-    return (previous >= 0) & (ids != jnp.take_along_axis(ids, jnp.maximum(previous, 0), -1))
+        places = jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)
+        return jnp.concatenate([ids[..., :1], ids[..., :-1]], -1), places > 0
+    places = unmasked_before(mask)[..., :-1]
+    return jnp.take_along_axis(ids, jnp.maximum(places, 0), -1), places >= 0
 
 
-def _changes_across(ids: jax.Array, mask: jax.Array | None, name: str) -> jax.Array:
-    """`_changes`, with the earlier devices' last unmasked token put in front, if there is one."""
+def _previous_across(ids: jax.Array, mask: jax.Array | None, name: str) -> tuple[jax.Array, jax.Array]:
+    """`_previous`, with the earlier devices' last unmasked token put in front, if there is one."""
     mask = jnp.ones_like(ids, bool) if mask is None else mask
     if ids.size == 0:
-        return mask
+        return ids, mask
     tokens = jnp.stack([ids, jnp.ones_like(ids)], -1)
-    before, exists = jnp.unstack(
+    before, found = jnp.unstack(
         time_axis.token_before(tokens, mask, 0 * tokens[..., 0, :], name)[..., None, :], axis=-1
     )
-    return _changes(jnp.concatenate([before, ids], -1), jnp.concatenate([exists == 1, mask], -1))[..., 1:]
+    previous, exists = _previous(jnp.concatenate([before, ids], -1), jnp.concatenate([found == 1, mask], -1))
+    return previous[..., 1:], exists[..., 1:]
+
+
+def _differ(x: jax.Array, y: jax.Array) -> jax.Array:
+    """x != y for any two integer dtypes. Promotion would wrap where none holds both, as with int32 and uint32."""
+    return (x != y.astype(x.dtype)) | (x.astype(y.dtype) != y) | ((x < 0) != (y < 0))
 
 
 def zero_masked(x: jax.Array, packing: Packing | None) -> jax.Array:

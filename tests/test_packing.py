@@ -67,7 +67,8 @@ def test_a_first_reset_discards_even_a_nan_state(sample, implementation):
 def test_segment_ids_reset_where_they_change(sample, implementation):
     arrays, resets = sample(), RESETS & (np.arange(130) > 0)
     ids = 7 - np.cumsum(resets, -1) % 2
-    assert_identical(run(implementation, arrays, segment_ids=ids), run(implementation, arrays, resets=resets))
+    by_ids = run(implementation, arrays, segment_ids=ids, initial_segment_id=7)
+    assert_identical(by_ids, run(implementation, arrays, resets=resets))
 
 
 def test_masked_tokens_are_as_if_deleted_with_their_ids(sample, implementation):
@@ -75,7 +76,9 @@ def test_masked_tokens_are_as_if_deleted_with_their_ids(sample, implementation):
     mask = np.stack([kept, np.zeros(24, bool)])
     dout, dstate = cotangents(arrays)
     seeds = np.where(mask[..., None, None], dout, np.full_like(dout, np.nan)), dstate
-    got = run(implementation, with_nan(arrays, mask), seeds, mask=mask, segment_ids=np.int8(~kept))
+    got = run(
+        implementation, with_nan(arrays, mask), seeds, mask=mask, segment_ids=np.int8(~kept), initial_segment_id=0
+    )
     want = exact(tokens(arrays, kept), (dout[:, kept], dstate))
     assert_close(
         {name: x[0, kept] for name, x in per_token(got).items()}, {n: x[0] for n, x in per_token(want).items()}

@@ -8,13 +8,13 @@ from harness import cotangents, exact
 def by_definition(k, v, initial_state, scale=None, resets=None, segment_ids=None, mask=None, **x):
     out, state = np.zeros(v.shape), np.array(initial_state)
     for row, head in np.ndindex(state.shape[:2]):
-        S, previous = state[row, head], None
+        S, document = state[row, head], x.get("initial_segment_id")
         for t in range(k.shape[1]) if mask is None else np.flatnonzero(mask[row]):
             if resets is not None and resets[row, t]:
                 S = 0 * S
-            if segment_ids is not None and previous is not None and segment_ids[row, t] != segment_ids[row, previous]:
-                S = 0 * S
-            at, previous = (row, t, head), t
+            if segment_ids is not None and segment_ids[row, t] != document:
+                S, document = 0 * S, segment_ids[row, t]
+            at = row, t, head
             written = np.outer(k[at], v[at])
             if "a" in x:
                 S = np.diag(np.exp(x["log_w"][at])) @ S + np.outer(x["b"][at], x["a"][at] @ S) + written
@@ -40,9 +40,9 @@ RESETS, MASK, IDS = RNG.random((4, 20)) < 0.2, RNG.random((4, 20)) < 0.6, RNG.in
         {"scale": 0.3},
         {"resets": RESETS},
         {"mask": MASK},
-        {"segment_ids": IDS},
+        {"segment_ids": IDS, "initial_segment_id": 0},
         {"resets": RESETS, "mask": MASK},
-        {"segment_ids": IDS, "mask": MASK},
+        {"segment_ids": IDS, "initial_segment_id": 0, "mask": MASK},
     ],
     ids="+".join,
 )

@@ -1,5 +1,8 @@
 """Retention's decays, and its explicit T x T form."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 from harness import assert_close, assert_identical, check, sample
@@ -49,3 +52,22 @@ def test_the_decay_gradient_stays_fine_where_time_is_cut(kernels, dtype):
     """A head's terms can add up to nearly 0, so the error must be far below the limit where they do not."""
     arrays = sample("retention", T=800, K=80, V=24, dtype=dtype, lead=(), H=2, log_gamma=-0.002)
     check(kernels, arrays, tolerances={"dlog_gamma": 5e-5})
+
+
+def test_a_device_that_may_hold_only_some_heads_must_be_given_their_decays():
+    def mapped(function, shape):
+        mesh = jax.make_mesh(shape, ("time", "heads"), (jax.sharding.AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+        specs = jax.P("time", "heads"), jax.P("heads")
+        return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs))(x, log_gamma)
+
+    def layer(x, log_gamma, **options):
+        return jaxlin.retention(x, x, x, log_gamma=log_gamma, implementation="reference", **options)
+
+    x, log_gamma = np.ones((8, 4, 1), "float32"), jaxlin.retnet_log_gamma(4)
+    split, want = functools.partial(layer, time_axis_name="time"), layer(x, None)[0]
+    np.testing.assert_allclose(mapped(split, (2, 2))[0], want, 1e-6)
+    np.testing.assert_allclose(mapped(lambda x, _: split(x, None), (2, 1))[0], want, 1e-6)
+    with pytest.raises(ValueError, match=r"over \('heads',\), got None.* jaxlin.retnet_log_gamma\(H\)"):
+        mapped(lambda x, _: split(x, None), (2, 2))
+    with pytest.raises(ValueError, match="expected log_gamma inside a shard_map or pmap"):
+        jax.pmap(lambda x: layer(x, None), in_axes=2, devices=jax.devices("cpu")[:2])(x.reshape(8, 2, 2, 1))

@@ -14,7 +14,9 @@ def test_ragged_lengths(sample, implementation, T):
 
 def test_no_tokens_return_the_initial_state(sample, implementation):
     arrays = sample(T=0)
-    got = check(implementation, arrays, segment_ids=np.zeros((2, 0), int), mask=np.ones((2, 0), bool))
+    got = check(
+        implementation, arrays, segment_ids=np.zeros((2, 0), int), initial_segment_id=1, mask=np.ones((2, 0), bool)
+    )
     assert_identical(got["state"], arrays["initial_state"])
 
 

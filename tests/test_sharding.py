@@ -125,7 +125,7 @@ class ScanPasses:
 def test_partitioned_passes_give_the_right_answer(spec):
     def function(r, log_w, k, v, u, initial_state):
         inputs, state = (r, log_w, k, v, jax.lax.broadcast(u, (4,))), jax.lax.broadcast(initial_state, (4,))
-        packing = jaxlin.packing.pack(jnp.asarray(RESETS), None, None, None)
+        packing = jaxlin.packing.pack({"resets": jnp.asarray(RESETS)}, None)
         return transforms.apply(ScanPasses(), inputs, state, packing, jaxlin.device.Target("triton", 90, None))
 
     arrays = small(functools.partial(harness.sample, "rwkv6"))

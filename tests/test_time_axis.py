@@ -19,6 +19,7 @@ PLACES = np.arange(120)
 # after its masked first token, and never: the id comes back after a gap that hides another.
 MASK = np.stack([(PLACES < 30) | (PLACES >= 60), (PLACES % 15 != 0) | (PLACES == 30), (PLACES < 58) | (PLACES > 61)])
 IDS = np.stack([0 * PLACES, PLACES // 30 - 1, (PLACES >= 58) & (PLACES <= 61)]).astype("int8")
+DOCUMENTS = {"segment_ids": IDS, "initial_segment_id": np.array([0, -1, 5])}
 
 
 def split(function, devices, arrays, **options):
@@ -56,12 +57,12 @@ def test_gradients_flow_through_both_states(sample, implementation, devices):
 
 @on_the_cpu
 def test_an_axis_of_one_device(implementation):
-    assert_right(implementation, 1, small(functools.partial(harness.sample, "retention")), {"segment_ids": IDS})
+    assert_right(implementation, 1, small(functools.partial(harness.sample, "retention")), DOCUMENTS)
 
 
 @on_the_cpu
 def test_documents_cross_devices(sample, implementation):
-    assert_right(implementation, 8, with_nan(small(sample), MASK), {"segment_ids": IDS, "mask": MASK})
+    assert_right(implementation, 8, with_nan(small(sample), MASK), DOCUMENTS | {"mask": MASK})
 
 
 @on_the_cpu
@@ -107,7 +108,7 @@ def test_the_token_shift_takes_its_first_token_from_earlier_devices(implementati
         return split(functools.partial(token_shift.stacked, implementation), 8, x)
 
     def by_ids(resets, mask, **x):
-        return whole(**x, segment_ids=IDS, mask=mask)
+        return whole(**x, segment_ids=IDS, initial_segment_id=IDS[:, 0], mask=mask)
 
     token_shift.check(by_ids if packed else whole, arrays, seeds, **{"resets": resets, "mask": MASK} if packed else {})
 

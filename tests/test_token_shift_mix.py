@@ -75,7 +75,7 @@ def test_resets_and_masked_nans(implementation, delta):
 
 def test_segment_ids_reset_where_they_change(implementation):
     arrays, resets = sample(M=1)[0], RESETS & (np.arange(150) > 0)
-    by_ids = stacked(implementation, **arrays, segment_ids=np.cumsum(resets, -1))
+    by_ids = stacked(implementation, **arrays, segment_ids=np.cumsum(resets, -1), initial_segment_id=0)
     assert_identical(by_ids, stacked(implementation, **arrays, resets=resets))
 
 

@@ -25,8 +25,10 @@ for op, implementation in zip(ARGUMENTS, ("interpret", "xla", "interpret"), stri
 
     @jax.shard_map(mesh=mesh, in_specs=(specs, P("time")), out_specs=(P("time", "heads"), P("heads")))
     def split(arrays, ids, implementation=implementation):
-        return call(**arrays, segment_ids=ids, time_axis_name="time", implementation=implementation)
+        return call(
+            **arrays, segment_ids=ids, initial_segment_id=0, time_axis_name="time", implementation=implementation
+        )
 
     step = jax.jit(functools.partial(differentiate, lambda split=split, **x: split(x, ids)))
     got = process_allgather(step(arrays, cotangents(arrays)), tiled=True)
-    assert_close(got, exact(arrays, segment_ids=ids), "float32")
+    assert_close(got, exact(arrays, segment_ids=ids, initial_segment_id=0), "float32")

@@ -16,11 +16,24 @@ def array(op: str, name: str, x: ArrayLike, kind: str) -> jax.Array:
     """x as a JAX array of a "float", "bool" or "int" dtype."""
     if not isinstance(x, ArrayLike) and not hasattr(x, "__jax_array__"):
         raise TypeError(f"{op}: {name} must be a JAX or NumPy array, got {type(x).__name__}. Use jnp.asarray.")
+    if kind == "int" and isinstance(x, int | np.ndarray | np.integer):
+        _fits(op, name, np.asarray(x))
     x = jnp.asarray(x)
     dtypes, expected = _KINDS[kind]
     if not any(jnp.issubdtype(x.dtype, dtype) for dtype in dtypes):
         raise TypeError(f"{op}: {name} must be {expected}, got {x.dtype}. Convert it with .astype.")
     return x
+
+
+def _fits(op: str, name: str, x: np.ndarray) -> None:
+    """JAX would drop the upper half of 64-bit integers, and so make different ids equal."""
+    if x.dtype.kind in "iu" and x.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+        if beyond := [n for n in (int(x.min()), int(x.max())) if not limits.min <= n <= limits.max]:
+            raise ValueError(
+                f"{op}: {name} must fit {limits.dtype}, got {beyond[0]}. Number the documents from 0, or set "
+                "jax_enable_x64."
+            )
 
 
 def sequences(op: str, **given: ArrayLike) -> dict[str, jax.Array]:
@@ -42,13 +55,13 @@ def sequences(op: str, **given: ArrayLike) -> dict[str, jax.Array]:
 def broadcast(op: str, name: str, x: jax.Array, lead: tuple[int, ...], **axes: int) -> jax.Array:
     """x with the named trailing axes exactly, broadcast over the leading ones."""
     tail = tuple(axes.values())
-    own_lead = x.shape[: -len(tail)]
+    own_lead = x.shape[: max(x.ndim - len(tail), 0)]
     fits = len(own_lead) <= len(lead) and all(n in (1, m) for n, m in zip(own_lead[::-1], lead[::-1], strict=False))
-    if x.shape[-len(tail) :] != tail or not fits:
+    if x.shape[len(own_lead) :] != tail or not fits:
         transposed = len(tail) > 1 and tail[-1] != tail[-2] and x.shape[-2:] == (tail[-1], tail[-2])
         hint = "Swap its last two axes." if transposed else "Only its leading axes broadcast."
         raise ValueError(
-            f"{op}: {name} must have shape [..., {', '.join(axes)}] = {lead + tail}, got {x.shape}. {hint}"
+            f"{op}: {name} must have shape [{', '.join(['...', *axes])}] = {lead + tail}, got {x.shape}. {hint}"
         )
     return jnp.broadcast_to(x, lead + tail)
 

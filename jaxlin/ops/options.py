@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlin import device, reference, time_axis
@@ -26,25 +27,56 @@ def given(
     resets: ArrayLike | None,
     segment_ids: ArrayLike | None,
     mask: ArrayLike | None,
+    initial_segment_id: ArrayLike | None = None,
 ) -> dict[str, jax.Array]:
     """The array options that are not None, by name."""
     if resets is not None and segment_ids is not None:
         raise ValueError(f"{op}: expected at most one of resets and segment_ids, got both. Either marks documents.")
+    if initial_segment_id is not None and segment_ids is None:
+        raise ValueError(f"{op}: expected segment_ids beside initial_segment_id, got None. Pass both or neither.")
     arrays = {
         "initial_state": (initial_state, "float"),
         "resets": (resets, "bool"),
         "segment_ids": (segment_ids, "int"),
+        "initial_segment_id": (_typed_like(initial_segment_id, segment_ids), "int"),
         "mask": (mask, "bool"),
     }
-    return {name: checks.array(op, name, x, kind) for name, (x, kind) in arrays.items() if x is not None}
+    options = {name: checks.array(op, name, x, kind) for name, (x, kind) in arrays.items() if x is not None}
+    if initial_state is not None:
+        check_document_is_known(op, options)
+    return options
+
+
+def _typed_like(n: ArrayLike | None, ids: ArrayLike | None) -> ArrayLike | None:
+    """A Python int has no dtype, and the default one cannot hold every uint32."""
+    return (
+        np.uint32(n)
+        if type(n) is int and getattr(ids, "dtype", None) in (np.uint32, np.uint64) and 0 <= n < 2**32
+        else n
+    )
+
+
+def check_document_is_known(op: str, options: dict[str, jax.Array]) -> None:
+    """For a call that goes on from a state."""
+    if "segment_ids" in options and "initial_segment_id" not in options:
+        raise ValueError(
+            f"{op}: expected initial_segment_id beside segment_ids and initial_state, got None. Pass the id of the "
+            "last unmasked token that the state saw or, if the state starts this call's first document, that one's id."
+        )
 
 
 def broadcast(op: str, options: dict[str, jax.Array], tokens: tuple[int, ...], **axes: int) -> dict[str, jax.Array]:
     """The options for tokens of the shape [..., T], with all its leading axes. A state has `axes` after them."""
+    tails = {"initial_state": axes, "initial_segment_id": {}}
     return {
-        name: checks.broadcast(op, name, x, tokens[:-1], **(axes if name == "initial_state" else {"T": tokens[-1]}))
+        name: checks.broadcast(op, name, x, tokens[:-1], **tails.get(name, {"T": tokens[-1]}))
         for name, x in options.items()
     }
+
+
+def axes(options: dict[str, jax.Array], state: str = "...") -> dict[str, str]:
+    """The options' axes, as `sharding.on_shards` takes them."""
+    return {name: {"initial_state": state, "initial_segment_id": "..."}.get(name, "...t") for name in options}
 
 
 def state_dtype(inputs: Iterable[jax.Array]) -> DTypeLike:

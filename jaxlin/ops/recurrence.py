@@ -58,12 +58,7 @@ def _run(
 ) -> tuple[jax.Array, jax.Array]:
     (*tokens, H, K), V = sequences["k"].shape, sequences["v"].shape[-1]
     common = options.broadcast(op, common, tuple(tokens), H=H, K=K, V=V)
-    axes = (
-        "...th-",
-        tuple("h-"[: x.ndim] for x in parameters),
-        "",
-        {name: "...h--" if name == "initial_state" else "...t" for name in common},
-    )
+    axes = "...th-", tuple("h-"[: x.ndim] for x in parameters), "", options.axes(common, state="...h--")
     local = functools.partial(_run_locally, op, order)
     return sharding.on_shards(local, target, axes, ("...th-", "...h--"), sequences, parameters, scale, common)
 
@@ -79,7 +74,7 @@ def _run_locally(
 ) -> tuple[jax.Array, jax.Array]:
     (query, *others), v, axis = (sequences[name] for name in order), sequences["v"], target.time_axis_name
     dtype, in_jax = options.state_dtype(sequences.values()), target.implementation in options.IN_JAX
-    packing = pack(common.get("resets"), common.get("segment_ids"), common.get("mask"), axis)
+    packing = pack(common, axis)
     zeros = jnp.zeros((*v.shape[:-3], *query.shape[-2:], v.shape[-1]), dtype)
     state = common.get("initial_state", zeros).astype(dtype)
     if query.size == 0 or v.size == 0:

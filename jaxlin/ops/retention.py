@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxlin import time_axis
 from jaxlin.ops import checks, options, recurrence
 
 
@@ -18,6 +19,7 @@ def retention(
     initial_state: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    initial_segment_id: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -29,19 +31,38 @@ def retention(
         S_t   = exp(log_gamma) S_{t-1} + k_t v_t'
         out_t = scale * q_t' S_t
 
-    `q` is [..., T, H, K]. `log_gamma` is [H], at most 0, and log1p(-2 ** (-5 - h)) for head h by default. `scale` is
-    K ** -0.5 by default. The other arguments and the results are those of `rwkv7`.
+    `q` is [..., T, H, K]. `log_gamma` is [H], at most 0, and `retnet_log_gamma(H)` by default. Inside a
+    `shard_map` or `pmap` that may have split the heads, it must be given. `scale` is K ** -0.5 by default. The other
+    arguments and the results are those of `rwkv7`.
     """
     sequences = checks.sequences("retention", q=q, k=k, v=v)
     H, K = sequences["k"].shape[-2:]
-    log_gamma = default_log_gamma(H) if log_gamma is None else log_gamma
+    if log_gamma is None:
+        _check_all_heads_are_here(time_axis_name)
+        log_gamma = retnet_log_gamma(H)
     scale = max(K, 1) ** -0.5 if scale is None else scale
     checks.scalar("retention", "scale", scale)
     # The back ends take the scale with the decay: it is rarely 1 here, and the kernels apply it at no cost.
     parameters = checks.parameter("retention", "log_gamma", log_gamma, H=H), jnp.full(H, scale)
-    common = options.given("retention", initial_state, resets, segment_ids, mask)
+    common = options.given("retention", initial_state, resets, segment_ids, mask, initial_segment_id)
     return recurrence.run("retention", sequences, parameters, 1.0, common, time_axis_name, implementation)
 
 
-def default_log_gamma(H: int) -> np.ndarray:
+def retnet_log_gamma(H: int) -> np.ndarray:
+    """RetNet's decays for a layer of H heads, as `retention` takes them: log1p(-2 ** (-5 - h)) for head h."""
+    if not isinstance(H, int | np.integer) or H < 0:
+        raise ValueError(f"retnet_log_gamma: H must be an int >= 0, got {H!r}. Pass the whole layer's count of heads.")
     return np.log1p(-(2.0 ** (-5 - np.arange(H))))
+
+
+default_log_gamma = retnet_log_gamma
+
+
+def _check_all_heads_are_here(time_axis_name: str | None) -> None:
+    time_axis.check("retention", time_axis_name)
+    mesh = jax.sharding.get_abstract_mesh()
+    if axes := tuple(name for name in mesh.manual_axes if name != time_axis_name and mesh.shape[name] > 1):
+        raise ValueError(
+            f"retention: expected log_gamma inside a shard_map or pmap over {axes}, got None. The default depends on "
+            "which heads a device holds. Pass jaxlin.retnet_log_gamma(H) for all H heads, split as the heads are."
+        )

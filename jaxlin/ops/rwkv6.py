@@ -17,6 +17,7 @@ def rwkv6(
     initial_state: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    initial_segment_id: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -32,6 +33,6 @@ def rwkv6(
     """
     sequences = checks.sequences("rwkv6", r=r, log_w=log_w, k=k, v=v)
     H, K = sequences["k"].shape[-2:]
-    common = options.given("rwkv6", initial_state, resets, segment_ids, mask)
+    common = options.given("rwkv6", initial_state, resets, segment_ids, mask, initial_segment_id)
     bonus = checks.parameter("rwkv6", "u", u, H=H, K=K)
     return recurrence.run("rwkv6", sequences, (bonus,), scale, common, time_axis_name, implementation)

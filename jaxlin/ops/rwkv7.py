@@ -18,6 +18,7 @@ def rwkv7(
     initial_state: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    initial_segment_id: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -44,6 +45,8 @@ def rwkv7(
         initial_state: [..., H, K, V], broadcast over the leading axes. Zeros by default.
         resets: bool [..., T]. The state is zeroed before each True token, the first included.
         segment_ids: int [..., T]. A reset wherever the id changes. Not together with `resets`.
+        initial_segment_id: int [...], the id of the last unmasked token that `initial_state` saw. A first token with
+            another id is a reset. It is required when both `segment_ids` and `initial_state` are given.
         mask: bool [..., T]. The result is as if the False tokens were deleted, with their resets and ids. They
             output 0, get gradient 0 and may hold NaN.
         time_axis_name: inside `shard_map` or `pmap`, the axis that T is split over. The initial and the final state
@@ -55,7 +58,7 @@ def rwkv7(
         The output [..., T, H, V] in v's dtype, and the final state [..., H, K, V] in float32.
     """
     sequences = {"r": r, "log_w": log_w, "k": k, "v": v, "a": a, "b": b}
-    common = options.given("rwkv7", initial_state, resets, segment_ids, mask)
+    common = options.given("rwkv7", initial_state, resets, segment_ids, mask, initial_segment_id)
     return recurrence.run(
         "rwkv7", checks.sequences("rwkv7", **sequences), (), scale, common, time_axis_name, implementation
     )

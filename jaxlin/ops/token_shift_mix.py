@@ -22,6 +22,7 @@ def token_shift_mix(
     initial_state: ArrayLike | None = None,
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    initial_segment_id: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -33,8 +34,8 @@ def token_shift_mix(
         mix: the weights, [M, C].
         delta: [..., T, C]. By default the previous token minus x.
         initial_state: the token before the first, [..., C], broadcast over the leading axes. Zeros by default.
-        resets, segment_ids, mask, time_axis_name, implementation: as in `rwkv7`. The token before a reset counts
-            as zeros.
+        resets, segment_ids, initial_segment_id, mask, time_axis_name, implementation: as in `rwkv7`. The token
+            before a reset counts as zeros.
 
     Returns:
         The M arrays `x + delta * mix[m]` in x's dtype, and the last unmasked token [..., C] in float32.
@@ -53,7 +54,7 @@ def token_shift_mix(
             raise ValueError(f"{OP}: delta must have x's shape {x.shape}, got {delta.shape}. It does not broadcast.")
     too_large = f"T < {options.MAX_T}, got {x.shape[-2]}" if x.shape[-2] >= options.MAX_T else None
     implementation = options.implementation(OP, implementation, arrays, too_large)
-    common = options.given(OP, initial_state, resets, segment_ids, mask)
+    common = options.given(OP, initial_state, resets, segment_ids, mask, initial_segment_id)
     return _run(tuple(arrays.values()), mix, common, options.target(OP, implementation, time_axis_name))
 
 
@@ -62,7 +63,7 @@ def _run(
     sequences: tuple[jax.Array, ...], mix: jax.Array, common: dict[str, jax.Array], target: device.Target
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     common = options.broadcast(OP, common, sequences[0].shape[:-1], C=mix.shape[1])
-    axes = "...th", "-h", {name: "...h" if name == "initial_state" else "...t" for name in common}
+    axes = "...th", "-h", options.axes(common, state="...h")
     return sharding.on_shards(_run_locally, target, axes, ("...th", "...h"), sequences, mix, common)
 
 
@@ -70,7 +71,7 @@ def _run_locally(
     target: device.Target, sequences: tuple[jax.Array, ...], mix: jax.Array, common: dict[str, jax.Array]
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     x, dtype, axis = sequences[0], options.state_dtype(sequences), target.time_axis_name
-    packing = pack(common.get("resets"), common.get("segment_ids"), common.get("mask"), axis)
+    packing = pack(common, axis)
     state = common.get("initial_state", jnp.zeros((*x.shape[:-2], x.shape[-1]))).astype(dtype)
     if x.size == 0:
         return (x,) * len(mix), state
