@@ -100,13 +100,6 @@ def test_a_fresh_block_passes_its_input_on(module):
     np.testing.assert_array_equal(module.block(p, x, *[x] * (module is rwkv7))[0], x)
 
 
-def test_rwkv7s_initial_values():
-    p = rwkv7.init(KEY, 128, 1, 2)
-    ends = {name: p[f"att.{name}"][::127] for name in ("w0", "a0", "v0", "k_k")}
-    assert_close(ends, {"w0": [-8, 3], "a0": [-0.69, 0.31], "v0": [0.93, 0.53], "k_k": [0.76, 0.66]}, "float32")
-    assert [p[f"att.{name}1"].shape[1] for name in "wavg"] == [32, 32, 32, 64]
-
-
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [

@@ -44,14 +44,16 @@ def load(checkpoint: Mapping[str, Any], layer: int) -> Parameters:
 
 
 def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 64) -> Parameters:
-    """Fresh float32 parameters for one of `layers` blocks."""
+    """Fresh float32 parameters for one of `layers` blocks, as RWKV-LM's training starts from."""
     parameters.check_sizes("rwkv6", width, head_size, layer, layers)
     keys, C, hidden = iter(jax.random.split(key, 7)), width, max(32, int(3.5 * width) // 32 * 32)
     depth, ramp = layer / max(layers - 1, 1), np.linspace(0, 1, C)
-    own = (np.arange(C) / C) ** (1 - layer / layers)  # the share of a token itself in its mix
+    place, height = np.arange(C) / C, 1 - layer / layers
+    own = place**height  # the share of a token itself in its mix
 
     values = parameters.initial_norms(C, layer, layers)
-    values |= dict.fromkeys(["att.time_maa_x", "att.time_maa_w", "att.time_maa_k", *FFN_MIXES], 1 - own)
+    values |= dict.fromkeys(["att.time_maa_x", "att.time_maa_w", "att.time_maa_k"], 1 - own)
+    values |= dict.fromkeys(FFN_MIXES, 1 - place ** (height**3))
     values |= dict.fromkeys(["att.time_maa_r", "att.time_maa_g"], 1 - own**0.5)
     for name, gain in {"receptance": 1, "key": 0.1, "value": 1, "gate": 0.1}.items():
         values[f"att.{name}.weight"] = parameters.orthogonal(keys, gain, C, C)
