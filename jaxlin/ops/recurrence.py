@@ -28,13 +28,13 @@ def run(
 ) -> tuple[jax.Array, jax.Array]:
     """The back end gets `sequences`, the query first, and then `parameters`, repeated for each row."""
     checks.scalar(op, "scale", scale)
-    implementation = options.implementation(op, implementation, sequences, _too_large(sequences["k"], sequences["v"]))
+    implementation = options.implementation(op, implementation, sequences, too_large(sequences["k"], sequences["v"]))
     factor = None if isinstance(scale, int | float) and scale == 1 else scale
     target = options.target(op, implementation, time_axis_name)
     return _run(op, tuple(sequences), sequences, parameters, factor, common, target)
 
 
-def _too_large(k: jax.Array, v: jax.Array) -> str | None:
+def too_large(k: jax.Array | jax.ShapeDtypeStruct, v: jax.Array | jax.ShapeDtypeStruct) -> str | None:
     """The limit of the kernels that these arrays pass, if any."""
     (T, H, K), V = k.shape[-3:], v.shape[-1]
     limits = [
