@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxlin import time_axis
+from jaxlin import sharding, time_axis
 
 
 class Packing(NamedTuple):
@@ -52,7 +52,7 @@ def _previous_across(ids: jax.Array, mask: jax.Array | None, name: str) -> tuple
     mask = jnp.ones_like(ids, bool) if mask is None else mask
     if ids.size == 0:
         return ids, mask
-    tokens = jnp.stack([ids, jnp.ones_like(ids)], -1)
+    tokens = sharding.stack([ids, jnp.ones_like(ids)], -1)
     before, found = jnp.unstack(
         time_axis.token_before(tokens, mask, 0 * tokens[..., 0, :], name)[..., None, :], axis=-1
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxlin.device import Target
 
@@ -21,6 +22,11 @@ def vary_like[T](tree: T, like: object) -> T:
 
 def _varying(x: jax.Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
+
+
+def stack(arrays: list[jax.Array], axis: int) -> jax.Array:
+    """`jnp.stack`, which under `vmap` over an explicit axis refuses a constant beside a mapped array."""
+    return jnp.concatenate([jnp.expand_dims(x, axis) for x in arrays], axis)
 
 
 def devices(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh, axes: str | tuple[str, ...] | None) -> int:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlin.packing import Packing, zero_masked
+from jaxlin.sharding import stack
 from jaxlin.xla.chunks import scan_chunks
 from jaxlin.xla.scores import alternate, decayed_scores, lower_blocks
 
@@ -32,13 +33,13 @@ def _group(state: jax.Array, group: list[jax.Array]) -> tuple[jax.Array, jax.Arr
         U = jax.lax.custom_linear_solve(
             lambda U: U - ab @ U, A @ S + akv, lambda _, x: Inv @ x, lambda _, x: Inv.mT @ x
         )
-        VU = jax.lax.collapse(jnp.stack([v, U], -2), -3, -1)
+        VU = jax.lax.collapse(stack([v, U], -2), -3, -1)
         return decay * S + KB.mT @ VU, (S, VU)
 
     r, log_w, k, v, a, b = group
     queries, keys = jnp.stack([r * jnp.exp(log_w), a], -2), jnp.stack([k, b], -2)
     own = (r[..., None, :] * keys).sum(-1)
-    RA, KB, scores, g = decayed_scores(queries, keys, log_w, jnp.stack([own, jnp.zeros_like(own)], -2))
+    RA, KB, scores, g = decayed_scores(queries, keys, log_w, stack([own, jnp.zeros_like(own)], -2))
     (R, A), (r_kb, a_kb) = alternate(RA, -2), alternate(scores, -2)
     ak, ab = alternate(a_kb, -1)
     Inv = _invert(jax.lax.stop_gradient(ab))
