@@ -25,6 +25,9 @@ def identity(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
 
 
 def mapped(M: jax.Array, x: jax.Array) -> jax.Array:
+    """M x. After a reset M is 0, which must end a NaN too."""
+    reset = M == 0 if M.shape[-1] == 1 else (M == 0).all((-2, -1), keepdims=True)
+    x = jnp.where(reset & ~jnp.isfinite(x), 0, x)
     return M * x if M.shape[-1] == 1 else jnp.matmul(M, x, precision=jax.lax.Precision.HIGHEST)
 
 

@@ -48,8 +48,3 @@ def scan_chunks(
     with jax.default_matmul_precision("high" if jnp.dtype(dtype).itemsize == 2 else "highest"):
         state, out = jax.lax.scan(body, state, [cut(x) for x in arrays])
     return jnp.moveaxis(out, (0, 1), (-5, -4)).reshape(*lead, length, H, out.shape[-1])[..., :T, :, :], state
-
-
-def carry(state: jax.Array, decay: jax.Array, added: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The state after a group whose chunks each map it to decay * S + added, and the one that enters each."""
-    return jax.lax.scan(lambda S, chunk: (chunk[0] * S + chunk[1], S), state, (decay, added))

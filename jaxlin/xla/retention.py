@@ -9,25 +9,24 @@ import jax
 import jax.numpy as jnp
 
 from jaxlin.packing import Packing, zero_masked
-from jaxlin.xla.chunks import carry, scan_chunks
+from jaxlin.xla.sealing import carry, cleared, scan_documents
 
 
 def retention(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
     q, k, v, log_gamma, scale = inputs
     log_w = jnp.broadcast_to(log_gamma[..., None, :, None], (*q.shape[:-1], 1))
-    if packing is not None:
-        log_w = jnp.where(packing.resets[..., None, None], -jnp.inf, log_w)
-    out, state = scan_chunks(
-        _group, state, [zero_masked(x, packing) for x in (q, k, v, log_w)], jnp.result_type(q, k, v)
-    )
+    arrays = [zero_masked(x, packing) for x in (q, k, v)]
+    out, state = scan_documents(_group, state, zero_masked(log_w, packing), arrays, packing, jnp.result_type(q, k, v))
     return scale[..., None, :, None] * out, state
 
 
-def _group(state: jax.Array, group: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _group(
+    state: jax.Array, group: list[jax.Array], has_reset: jax.Array | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     q, k, v, log_w = group
     i = jnp.arange(q.shape[-2])[:, None]
     # Each column sums on its own: a difference of running sums would be NaN after a reset's -inf.
     D = jnp.where(i >= i.T, jnp.exp(jnp.cumsum(jnp.where(i > i.T, log_w, 0), -2)), 0)
     entering = jnp.exp(jnp.cumsum(log_w, -2))
-    state, S = carry(state, entering[..., -1:, :], (D[..., -1:, :] * k.mT) @ v)
-    return state, entering * (q @ S) + (D * (q @ k.mT)) @ v
+    state, S = carry(state, entering[..., -1:, :], (D[..., -1:, :] * k.mT) @ v, has_reset)
+    return state, entering * (q @ cleared(S, has_reset)) + (D * (q @ k.mT)) @ v, S

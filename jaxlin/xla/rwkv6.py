@@ -10,22 +10,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxlin.packing import Packing, zero_masked
-from jaxlin.xla.chunks import carry, scan_chunks
 from jaxlin.xla.scores import decayed_scores
+from jaxlin.xla.sealing import carry, cleared, scan_documents
 
 
 def rwkv6(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
     (r, log_w, k, v), u = (zero_masked(x, packing) for x in inputs[:4]), inputs[4]
     bonus = (r * u[..., None, :, :] * k).sum(-1, keepdims=True)
     if packing is not None:
-        # A token resets the state by neither keeping nor reading it.
-        resets = packing.resets[..., None, None]
-        log_w, r = jnp.where(resets, -jnp.inf, log_w), jnp.where(resets, 0, r)
-    return scan_chunks(_group, state, (r, log_w, k, v, bonus), jnp.result_type(r, k, v))
+        r = jnp.where(packing.resets[..., None, None], 0, r)  # a reset neither keeps nor reads the state
+    return scan_documents(_group, state, log_w, (r, k, v, bonus), packing, jnp.result_type(r, k, v))
 
 
-def _group(state: jax.Array, group: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    r, log_w, k, v, bonus = group
+def _group(
+    state: jax.Array, group: list[jax.Array], has_reset: jax.Array | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    r, k, v, bonus, log_w = group
     R, K, P, g = decayed_scores(r[..., None, :], k[..., None, :], log_w, bonus[..., None])
-    state, S = carry(state, jnp.exp(g).mT, K.mT @ v)
-    return state, R @ S + P @ v
+    state, S = carry(state, jnp.exp(g).mT, K.mT @ v, has_reset)
+    return state, R @ cleared(S, has_reset) + P @ v, S
