@@ -34,7 +34,7 @@ def loss(model: Model, tokens: jax.Array, **options: Any) -> jax.Array:
     x, v_first = model["embedding"][tokens[:, :-1]].astype(jnp.bfloat16), None
     for block in model["blocks"]:
         x, v_first, _ = rwkv7.block(block, x, v_first, **options)
-    x = (jax.nn.standardize(x.astype(jnp.float32)) * model["norm"]).astype(x.dtype)
+    x = (jax.nn.standardize(x.astype(jnp.float32)) * model["norm"][None, None]).astype(x.dtype)
     logits = x @ model["head"].astype(x.dtype)
     targets = jax.nn.one_hot(tokens[:, 1:], logits.shape[-1])  # XLA fuses this, where indexing would cost a copy
     return optax.softmax_cross_entropy(logits.astype(jnp.float32), targets).mean()
@@ -44,7 +44,8 @@ def make_step(optimiser: optax.GradientTransformation, implementation: jaxlin.Im
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(model: Model, moments: optax.OptState, tokens: jax.Array, documents: jax.Array | None) -> tuple:
         value, gradients = jax.value_and_grad(loss)(model, tokens, segment_ids=documents, implementation=implementation)
-        updates, moments = optimiser.update(gradients, moments, model)
+        with jax.numpy_dtype_promotion("standard"):  # optax raises a float to an int's power
+            updates, moments = optimiser.update(gradients, moments, model)
         return optax.apply_updates(model, updates), moments, value
 
     return step

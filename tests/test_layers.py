@@ -110,6 +110,7 @@ def test_a_fresh_block_passes_its_input_on(module):
             np.zeros((256, C)),
             "blocks.1.ffn.value.weight must have shape [H*N, F] = (64, 256), got (256",
         ),
+        ("att.time_state", np.zeros((2, 32, 32)), "pass State(recurrence=time_state.mT)"),
         ("att.w0", np.zeros((2, 1, C)), "blocks.1.att.w0 must have shape [H*N] = (64,), got (2, 1, 64)"),
     ],
 )
@@ -117,6 +118,14 @@ def test_a_bad_entry_is_named(name, value, message):
     entries = checkpoint(rwkv7) | {f"blocks.1.{name}": value}
     with pytest.raises(ValueError, match=re.escape(message)):
         rwkv7.load({name: x for name, x in entries.items() if x is not None}, 1)
+
+
+@both
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "bool", "float8_e4m3fn", "complex64"])
+def test_quantised_weights_are_refused(module, dtype):
+    entries = checkpoint(module) | {"blocks.1.att.key.weight": np.ones((C, C), dtype)}
+    with pytest.raises(TypeError, match=rf"blocks\.1\.att\.key\.weight must be an array of .*, got {dtype}"):
+        module.load(entries, 1)
 
 
 def test_the_first_block_ignores_a_value_residual_and_the_others_need_v_first():

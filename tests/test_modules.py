@@ -1,6 +1,7 @@
 """The Flax and Equinox modules hold parameters for the pure functions."""
 
 import functools
+import pickle
 import subprocess
 import sys
 
@@ -9,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+import safetensors.flax
+from flax import nnx, serialization
 from harness import assert_close, assert_identical
 from test_layers import KEY, C, checkpoint, inputs
 
@@ -20,12 +22,12 @@ from jaxlin.layers import equinox, flax, retnet, rwkv6, rwkv7
 def test_both_modules_run_the_pure_block(name, module):
     if module is retnet:
         in_flax, function = flax.RetNetBlock(C, 2, rngs=nnx.Rngs(0)), functools.partial(retnet.block, heads=2)
-        p = in_flax.parameters
+        p = dict(in_flax.parameters)
         in_equinox = eqx.tree_at(lambda block: block.parameters, equinox.RetNetBlock(C, 2, key=KEY), p)
     else:
         in_flax, in_equinox = (getattr(each, name).from_checkpoint(checkpoint(module), 0) for each in (flax, equinox))
         p, function = module.load(checkpoint(module), 0), module.block
-    assert_identical((in_flax.parameters, in_equinox.parameters), (p, p))
+    assert_identical((dict(in_flax.parameters), in_equinox.parameters), (p, p))
 
     def twice(block):
         state = block(inputs(4), resets=np.arange(4) == 2)[-1]
@@ -54,3 +56,29 @@ def test_equinox_blocks_are_stored_and_read_back(tmp_path):
 def test_the_pure_blocks_import_no_framework():
     script = "import sys; from jaxlin.layers import retnet, rwkv6, rwkv7; print({'flax', 'equinox'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_flax_blocks_parameters_refuse_changes_and_otherwise_serve_as_a_dict(tmp_path):
+    block, name = flax.RetNetBlock(4, 1, rngs=nnx.Rngs(0)), "ffn.fc1.weight"
+    p, zeros = block.parameters, np.zeros((8, 4), "float32")
+    for method, arguments in {"__setitem__": (name, zeros), "update": ({name: zeros},), "pop": (name,)}.items():
+        with pytest.raises(TypeError, match=r"read-only.*dict\(block.parameters\)"):
+            getattr(p, method)(*arguments)
+
+    gradients = jax.jit(jax.grad(lambda p: p[name].sum()))(p)
+    gradients[name] = zeros
+    assert_identical(jax.tree.map(np.subtract, p, gradients), p)
+    assert_identical(serialization.from_bytes(p, serialization.to_bytes(p)), p)
+    assert_identical(pickle.loads(pickle.dumps(p)), dict(p))
+    safetensors.flax.save_file(block.parameters, tmp_path / "block")
+    assert_identical(safetensors.flax.load_file(tmp_path / "block"), dict(p))
+    block.ffn.fc1.weight[...] = zeros
+    assert not block.parameters[name].any()
+
+
+@pytest.mark.parametrize(("library", "argument"), [(flax, "param_dtype"), (equinox, "dtype")])
+def test_from_checkpoint_names_the_block_and_the_argument(library, argument):
+    with pytest.raises(TypeError, match=r"^rwkv6 block: checkpoint must be a mapping of names to arrays, got str"):
+        library.RWKV6Block.from_checkpoint("model.pth", 0)
+    with pytest.raises(TypeError, match=f"^rwkv6 block: {argument} must be a floating dtype, got int8"):
+        library.RWKV6Block.from_checkpoint(checkpoint(rwkv6), 0, **{argument: "int8"})

@@ -89,7 +89,7 @@ def test_time_splits_over_devices(explicit):
     packing = {"mask": np.stack([t % 5 > 0, t // 6 != 1]), "segment_ids": np.stack([t // 14, 0 * t])}
 
     def call(x, packing, name=None):
-        return block(x, retnet.State(np.uint32(3)), time_axis_name=name, **packing)
+        return block(x, retnet.State(np.uint32(3)).with_segment_id(0), time_axis_name=name, **packing)
 
     manual = functools.partial(call, name="time")
     split = call if explicit else jax.shard_map(manual, mesh=mesh, in_specs=by_time, out_specs=(by_time, jax.P()))

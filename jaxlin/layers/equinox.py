@@ -13,10 +13,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxlin.layers import parts, retnet, rwkv6, rwkv7
-
-
-def _cast(parameters: parts.Parameters, dtype: DTypeLike) -> parts.Parameters:
-    return {name: x.astype(dtype) for name, x in parameters.items()}
+from jaxlin.layers.parameters import cast
 
 
 class _RWKVBlock(eqx.Module):
@@ -34,13 +31,15 @@ class _RWKVBlock(eqx.Module):
         key: jax.Array,
     ) -> None:
         """One of `layers` blocks, with parameters in `dtype`. It computes in its input's."""
-        self.parameters = _cast(self._functions.init(key, width, layer, layers, head_size), dtype)
+        fresh = self._functions.init(key, width, layer, layers, head_size)
+        self.parameters = cast(self._functions.NAME, "dtype", fresh, dtype)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Mapping[str, Any], layer: int, *, dtype: DTypeLike = jnp.float32) -> Self:
         """The block under `blocks.{layer}.` in an official checkpoint."""
         block = eqx.filter_eval_shape(cls, 2, 1, 2, head_size=2, key=jax.random.key(0))
-        return eqx.tree_at(lambda block: block.parameters, block, _cast(cls._functions.load(checkpoint, layer), dtype))
+        loaded = cast(cls._functions.NAME, "dtype", cls._functions.load(checkpoint, layer), dtype)
+        return eqx.tree_at(lambda block: block.parameters, block, loaded)
 
 
 class RWKV7Block(_RWKVBlock):
@@ -87,7 +86,8 @@ class RetNetBlock(eqx.Module):
         dtype: DTypeLike = jnp.float32,
         key: jax.Array,
     ) -> None:
-        self.parameters, self.heads = _cast(retnet.init(key, width, value_width, hidden), dtype), heads
+        self.parameters = cast(retnet.NAME, "dtype", retnet.init(key, width, value_width, hidden), dtype)
+        self.heads = heads
 
     def __call__(
         self, x: jax.Array, state: retnet.State | None = None, *, key: jax.Array | None = None, **options: Any

@@ -1,16 +1,66 @@
 """The blocks as Flax NNX modules. Each parameter is an attribute under its name, such as `block.att.key.weight`."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, traverse_util
+import numpy as np
+from flax import nnx, serialization, traverse_util
 from jax.typing import DTypeLike
 
 from jaxlin.layers import parts, retnet, rwkv6, rwkv7
+from jaxlin.layers.parameters import cast
+
+
+def _refused(method: str) -> Any:
+    """That method of dict, for parameters that are not read-only."""
+
+    def guarded(self: "_Parameters", *args: Any, **kwargs: Any) -> Any:
+        if self.read_only:
+            raise TypeError(
+                "A Flax block's parameters are read-only: a change to them would not reach the block. Assign to the "
+                "attribute, as in block.att.key.weight[...] = value, or change a copy, dict(block.parameters)."
+            )
+        return getattr(dict, method)(self, *args, **kwargs)
+
+    return guarded
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Parameters(dict[str, jax.Array]):
+    """A dict that can refuse changes. Those that JAX makes from it, such as gradients, are writable."""
+
+    read_only = False
+    __delitem__, __ior__, update, setdefault, pop, popitem, clear = map(
+        _refused, ("__delitem__", "__ior__", "update", "setdefault", "pop", "popitem", "clear")
+    )
+
+    def __setitem__(self, name: str, x: Any) -> None:
+        # safetensors.flax swaps each array for its NumPy copy, which changes nothing.
+        same = isinstance(x, np.ndarray) and self.read_only and np.array_equal(x, self.get(name, ()))
+        (dict.__setitem__ if same else _refused("__setitem__"))(self, name, x)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles and copies are plain dicts."""
+        return dict, (dict(self),)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, jax.Array]], tuple[str, ...]]:
+        names = tuple(sorted(self))
+        return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], arrays: Iterable[jax.Array]) -> Self:
+        return cls(zip(names, arrays, strict=True))
+
+
+serialization.register_serialization_state(
+    _Parameters,
+    lambda p: serialization.to_state_dict(dict(p)),
+    lambda p, stored: _Parameters(serialization.from_state_dict(dict(p), stored)),
+)
 
 
 def _nested(tree: dict[str, Any] | jax.Array) -> Any:
@@ -18,21 +68,23 @@ def _nested(tree: dict[str, Any] | jax.Array) -> Any:
 
 
 class _Block(nnx.Module):
+    _functions: ClassVar[ModuleType]
+
     def _hold(self, parameters: parts.Parameters, dtype: DTypeLike | None, param_dtype: DTypeLike) -> None:
         self.dtype, self.names = dtype, tuple(sorted(parameters))
-        cast = {name: x.astype(param_dtype) for name, x in parameters.items()}
-        for name, tree in traverse_util.unflatten_dict(cast, ".").items():
+        parameters = cast(self._functions.NAME, "param_dtype", parameters, param_dtype)
+        for name, tree in traverse_util.unflatten_dict(parameters, ".").items():
             setattr(self, name, _nested(tree))
 
     @property
     def parameters(self) -> parts.Parameters:
-        """The arrays by their dotted names, as the pure functions take them."""
-        return {name: operator.attrgetter(name)(self)[...] for name in self.names}
+        """The arrays by their dotted names, as the pure functions take them. Read-only."""
+        parameters = _Parameters({name: operator.attrgetter(name)(self)[...] for name in self.names})
+        parameters.read_only = True
+        return parameters
 
 
 class _RWKVBlock(_Block):
-    _functions: ClassVar[ModuleType]
-
     def __init__(
         self,
         width: int,
@@ -84,6 +136,8 @@ class RWKV6Block(_RWKVBlock):
 
 class RetNetBlock(_Block):
     """Multi-scale retention and a gated feed-forward network. See `jaxlin.layers.retnet`."""
+
+    _functions: ClassVar[ModuleType] = retnet
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxlin.layers.parts import Parameters
 
@@ -36,12 +37,26 @@ def orthogonal(keys: Iterator[jax.Array], gain: float, rows: int, columns: int) 
     return jax.nn.initializers.orthogonal(gain)(next(keys), (rows, columns), jnp.float32)
 
 
+def cast(block: str, argument: str, parameters: Parameters, dtype: DTypeLike) -> Parameters:
+    """The parameters in the dtype that a module's `argument` asks for."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(
+            f"{block}: {argument} must be a floating dtype, got {jnp.dtype(dtype)}. Blocks do not quantise."
+        )
+    return {name: x.astype(dtype) for name, x in parameters.items()}
+
+
 def load(
     block: str, layout: Layout, checkpoint: Mapping[str, Any], layer: int, unused: tuple[str, ...] = ()
 ) -> Parameters:
     """One block's entries, in their own dtypes. Those that are `unused` may be there or not."""
+    if not hasattr(checkpoint, "items"):
+        raise TypeError(
+            f"{block}: checkpoint must be a mapping of names to arrays, got {type(checkpoint).__name__}. Read a file "
+            "with safetensors.numpy.load_file(path) or torch.load(path, weights_only=True)."
+        )
     prefix = f"blocks.{layer}."
-    entries = {name.removeprefix(prefix): x for name, x in checkpoint.items() if name.startswith(prefix)}
+    entries = {name.removeprefix(prefix): x for name, x in checkpoint.items() if str(name).startswith(prefix)}
     if not entries:
         raise ValueError(
             f"{block}: no entry of the checkpoint starts with {prefix!r}. It has {list(checkpoint)[:3]}..."
@@ -53,12 +68,14 @@ def load(
     if found := [
         f"{what} {', '.join(prefix + name for name in sorted(names))}" for what, names in problems.items() if names
     ]:
-        raise ValueError(f"{block}: this block {', and '.join(found)}. Is the checkpoint of another architecture?")
+        tuned = "A time_state is no parameter: take it out, and pass State(recurrence=time_state.mT) to the call."
+        hint = tuned if "att.time_state" in entries else "Is the checkpoint of another architecture?"
+        raise ValueError(f"{block}: this block {', and '.join(found)}. {hint}")
 
     sizes: dict[str, int] = {}
     parameters = {}
     for name, axes in layout.items():
-        x, letters = _array(entries[name]), axes.split()
+        x, letters = _array(block, prefix + name, entries[name]), axes.split()
         spare = max(x.ndim - len(letters), 0)  # the official vectors are [1, 1, C]
         shape = x.shape[spare:] if x.shape[:spare] == (1,) * spare else x.shape
         if len(shape) == len(letters):
@@ -74,6 +91,12 @@ def load(
     return parameters
 
 
-def _array(x: Any) -> jax.Array:
+def _array(block: str, name: str, x: Any) -> jax.Array:
     """A copy on the default device. NumPy reads PyTorch's bfloat16 only by way of JAX."""
+    dtype = str(getattr(x, "dtype", type(x).__name__)).removeprefix("torch.")
+    if dtype not in ("bfloat16", "float16", "float32", "float64"):
+        raise TypeError(
+            f"{block}: {name} must be an array of bfloat16, float16 or float32, got {dtype}. Multiply quantised "
+            "weights by their scales first."
+        )
     return jnp.array(np.asarray(jnp.from_dlpack(x.detach().cpu().contiguous())) if hasattr(x, "detach") else x)

@@ -1,19 +1,20 @@
 """What the blocks share. Each part computes in its input's dtype, but normalises in float32."""
 
+import collections
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 import jaxlin
-from jaxlin.ops import checks
-from jaxlin.ops.options import broadcast, given
+from jaxlin.layers import placement
+from jaxlin.layers.placement import Axes, placed, spec, wanted
+from jaxlin.ops.options import IN_JAX, state_dtype
 from jaxlin.ops.tokenwise import tokenwise
 from jaxlin.xla.formulas import Arrays
 
 type Parameters = dict[str, jax.Array]
-
-OPTIONS = ("resets", "segment_ids", "mask", "time_axis_name", "implementation")
 
 
 class State(NamedTuple):
@@ -23,22 +24,66 @@ class State(NamedTuple):
     recurrence: jax.Array | None = None  # [..., H, K, V]
     ffn_token: jax.Array | None = None  # [..., C]
 
+    @property
+    def segment_id(self) -> jax.Array | None:
+        """int [...]: the id of the last token that this state saw, if a call gave `segment_ids`."""
+        return None
 
-def linear(p: Parameters, name: str, x: jax.Array) -> jax.Array:
+    def with_segment_id(self, segment_id: ArrayLike | None) -> "State":
+        """This state with that id, or without one."""
+        return State(*self[:3]) if segment_id is None else SegmentState(*self[:3], segment_id)  # type: ignore[call-arg]
+
+
+# A class of its own, since Flax and Orbax refuse stored states that lack a field of their class, even one that is None.
+class SegmentState(collections.namedtuple("SegmentState", [*State._fields, "segment_id"]), State):  # type: ignore[misc]
+    """A `State` with its `segment_id` as a further field."""
+
+    __slots__ = ()
+
+
+def split(p: Parameters, x: jax.Array, pieces: int, into: list[str], back: str) -> Axes:
+    """The mesh axes that split the channels between the projections `into` them and the one `back`."""
+    return placement.split(x, pieces, *(spec(p[f"{name}.weight"])[0] for name in into), spec(p[f"{back}.weight"])[1])
+
+
+def linear(p: Parameters, name: str, x: jax.Array, axes: Axes = None) -> jax.Array:
     """The weight is [out, in], as PyTorch keeps it."""
-    return times(x, p[f"{name}.weight"].T)
+    return times(x, p[f"{name}.weight"].T, axes)
 
 
-def times(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return x @ matrix.astype(x.dtype)
+def times(x: jax.Array, matrix: jax.Array, axes: Axes = None) -> jax.Array:
+    """The product, with its channels split over `axes`. The matrix goes to where x is, never the other way."""
+    *tokens, inner = spec(x)
+    return jnp.matmul(x, placed(matrix.astype(x.dtype), inner, axes), out_sharding=wanted(*tokens, axes))
 
 
 def heads(x: jax.Array, H: int) -> jax.Array:
-    return x.reshape(*x.shape[:-1], H, x.shape[-1] // H)
+    return jnp.reshape(x, (*x.shape[:-1], H, x.shape[-1] // H), out_sharding=wanted(*spec(x), None))
 
 
 def channels(x: jax.Array) -> jax.Array:
-    return jax.lax.collapse(x, x.ndim - 2)
+    return jnp.reshape(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]), out_sharding=wanted(*spec(x)[:-1]))
+
+
+def precise(x: jax.Array) -> jax.Array:
+    """x in float32, unless it is in float64."""
+    return x.astype(state_dtype([x]))
+
+
+def widened(x: jax.Array, options: dict[str, Any]) -> jax.Array:
+    """x in a dtype that holds products of activations. Those pass float16's range, though a norm would bring them back.
+
+    The kernels multiply float16 as bfloat16 anyway, and the other implementations as float32.
+    """
+    if x.dtype != jnp.float16:
+        return x
+    in_jax = (options.get("implementation") or jaxlin.default_implementation()) in IN_JAX
+    return x.astype(jnp.float32 if in_jax else jnp.bfloat16)
+
+
+def beside(x: jax.Array, y: ArrayLike) -> jax.Array:
+    """y with x's dtype and rank, which JAX's strict settings do not promote to."""
+    return jax.lax.broadcast_to_rank(jnp.asarray(y, x.dtype), x.ndim)
 
 
 def fused(formula: str, p: Parameters, names: list[str], arrays: Arrays, options: dict[str, Any]) -> Any:
@@ -58,20 +103,12 @@ def shift(
 ) -> Any:
     """x, its norm mixed with the token before by each of these parameters, and the last token."""
     y, x = layer_norm(p, norm, x, options)
-    return x, *jaxlin.token_shift_mix(y, jnp.stack([p[name] for name in names]), initial_state=token, **options)
+    return x, *jaxlin.token_shift_mix(
+        y, jnp.stack([precise(p[name]) for name in names]), initial_state=token, **options
+    )
 
 
-def entering(block: str, C: int, x: jax.Array, options: dict[str, Any]) -> jax.Array:
-    """A block's input, checked and unmasked."""
-    x = checks.array(block, "x", x, "float")
-    if x.ndim < 2 or x.shape[-1] != C:
-        raise ValueError(f"{block}: x must have shape [..., T, C = {C}], got {x.shape}. One token is T = 1.")
-    if unknown := options.keys() - set(OPTIONS):
-        raise TypeError(f"{block}: a block's options are {', '.join(OPTIONS)} and state, got {', '.join(unknown)}.")
-    broadcast(block, given(block, None, None, None, options.get("mask")), x.shape[:-1])
-    return unmasked(x, options)
-
-
-def unmasked(x: jax.Array, options: dict[str, Any]) -> jax.Array:
-    """Zeros in place of masked tokens, which may hold NaN and would pass it to the parameters' gradients."""
-    return x if options.get("mask") is None else jnp.where(jnp.asarray(options["mask"])[..., None], x, 0)
+def feed_forward(p: Parameters, x: jax.Array, options: dict[str, Any]) -> jax.Array:
+    """RWKV's two projections around a squared ReLU. The result is `widened`."""
+    hidden = linear(p, "ffn.key", x, split(p, x, len(p["ffn.key.weight"]), ["ffn.key"], "ffn.value"))
+    return linear(p, "ffn.value", jax.nn.relu(widened(hidden, options)) ** 2)

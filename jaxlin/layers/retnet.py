@@ -1,17 +1,20 @@
 """The RetNet block: multi-scale retention and a gated feed-forward network, each after an RMS norm."""
 
+import collections
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import jaxlin
-from jaxlin.layers import parts
-from jaxlin.layers.parts import Parameters, channels, entering, linear, unmasked
+from jaxlin.layers import call, parts
+from jaxlin.layers.parts import Parameters, beside, channels, linear, precise, widened
 from jaxlin.ops.positions import positions
-from jaxlin.ops.retention import default_log_gamma
 
+NAME = "retnet block"
+PROJECTIONS = [f"retention.{name}_proj" for name in "qkvg"]
 EPSILON = 1e-6
 
 
@@ -20,6 +23,21 @@ class State(NamedTuple):
 
     position: jax.Array | None = None  # uint32 [...]: the tokens of the document so far
     recurrence: jax.Array | None = None  # float32 [..., H, K, V]
+
+    @property
+    def segment_id(self) -> jax.Array | None:
+        """int [...]: the id of the last token that this state saw, if a call gave `segment_ids`."""
+        return None
+
+    def with_segment_id(self, segment_id: ArrayLike | None) -> "State":
+        """This state with that id, or without one."""
+        return State(*self[:2]) if segment_id is None else SegmentState(*self[:2], segment_id)  # type: ignore[call-arg]
+
+
+class SegmentState(collections.namedtuple("SegmentState", [*State._fields, "segment_id"]), State):  # type: ignore[misc]
+    """A `State` with its `segment_id` as a further field. See `parts.SegmentState`."""
+
+    __slots__ = ()
 
 
 def init(key: jax.Array, width: int, value_width: int | None = None, hidden: int | None = None) -> Parameters:
@@ -48,40 +66,48 @@ def block(
     """
     V, C = p["retention.v_proj.weight"].shape
     if heads < 1 or C % (2 * heads) or V % heads:
-        raise ValueError(f"retnet: heads must divide half the width, {C / 2:g}, and the value width, {V}, got {heads}.")
-    x, state = entering("retnet", C, x, options), state or State()
-    change, state = _retention(p, _norm(p, "retention_layer_norm", x), state, heads, options)
+        raise ValueError(f"{NAME}: heads must divide half the width, {C / 2:g}, and the value width, {V}, got {heads}.")
+    return call.run(call.Block(NAME, _formulas, State, C, heads, C // heads, V // heads), p, x, state, options)
+
+
+def _formulas(p: Parameters, x: jax.Array, state: State, H: int, options: dict[str, Any]) -> tuple[jax.Array, State]:
+    change, state = _retention(p, _norm(p, "retention_layer_norm", x), state, H, options)
     x += change
-    y = _norm(p, "final_layer_norm", x)
-    x += linear(p, "ffn.fc2", jax.nn.gelu(linear(p, "ffn.fc1", y), approximate=False) * linear(p, "ffn.gate", y))
-    return unmasked(x, options), state
+    y, into = _norm(p, "final_layer_norm", x), ["ffn.fc1", "ffn.gate"]
+    axes = parts.split(p, y, len(p["ffn.fc1.weight"]), into, "ffn.fc2")
+    hidden, gate = (widened(linear(p, name, y, axes), options) for name in into)
+    return x + linear(p, "ffn.fc2", jax.nn.gelu(hidden, approximate=False) * gate).astype(x.dtype), state
 
 
 def _retention(p: Parameters, x: jax.Array, state: State, H: int, options: dict[str, Any]) -> tuple[jax.Array, State]:
-    counts, position = positions("retnet", x, state.position, **options)
-    q, k, v, g = (parts.heads(linear(p, f"retention.{name}_proj", x), H) for name in "qkvg")
-    q, k = _rotated(q, counts), _rotated(k, counts)
-    out, recurrence = jaxlin.retention(q, k, v, initial_state=state.recurrence, **options)
+    counts, position = positions(NAME, x, state.position, **options)
+    axes, log_gamma = parts.split(p, x, H, PROJECTIONS, "retention.out_proj"), jaxlin.retnet_log_gamma(H)
+    q, k, v, g = (parts.heads(linear(p, name, x, axes), H) for name in PROJECTIONS)
+    v = widened(v, options)
+    q, k = (_rotated(y, counts).astype(v.dtype) for y in (q, k))
+    out, recurrence = jaxlin.retention(q, k, v, log_gamma=log_gamma, initial_state=state.recurrence, **options)
     # RetNet divides the output by the root of its decays' sum. Under the norm, that only moves the epsilon.
-    log_gamma = np.minimum(default_log_gamma(H), -1e-30)[:, None]
-    decays = jnp.expm1(jnp.maximum(counts, 1)[..., None, None] * log_gamma) / np.expm1(log_gamma)
-    gated = _unit_rms(out, EPSILON * decays) * jax.nn.silu(g)
+    out, rates = precise(out), np.minimum(log_gamma, -1e-30)[:, None]
+    tokens = jnp.maximum(counts, 1)[..., None, None].astype(out.dtype)
+    decays = jnp.expm1(tokens * beside(out, rates)) / beside(out, np.expm1(rates))
+    gated = _unit_rms(out, EPSILON * decays) * precise(jax.nn.silu(g))
     return linear(p, "retention.out_proj", channels(gated).astype(x.dtype)), State(position, recurrence)
 
 
 def _rotated(x: jax.Array, counts: jax.Array) -> jax.Array:
     """Turn each pair of channels by its own angle for each token. Whole turns overflow, so none is lost to rounding."""
     steps = np.round(1e4 ** -np.linspace(0, 1, x.shape[-1] // 2) / (2 * np.pi) * 2**32).astype(np.uint32)
-    angles = ((counts - 1)[..., None, None] * steps).astype(jnp.float32) * (2 * np.pi / 2**32)
-    even, odd = jnp.unstack(x.reshape(*x.shape[:-1], len(steps), 2), axis=-1)
+    even, odd = map(precise, jnp.unstack(parts.heads(x, len(steps)), axis=-1))
+    before = (counts - 1)[..., None, None]
+    angles = (before * beside(before, steps)).astype(even.dtype) * (2 * np.pi / 2**32)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return channels(jnp.stack([even * cos - odd * sin, odd * cos + even * sin], -1)).astype(x.dtype)
+    return channels(jnp.stack([even * cos - odd * sin, odd * cos + even * sin], -1))
 
 
 def _unit_rms(x: jax.Array, epsilon: jax.Array | float) -> jax.Array:
-    x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + epsilon)
 
 
 def _norm(p: Parameters, name: str, x: jax.Array) -> jax.Array:
-    return (_unit_rms(x, EPSILON) * p[f"{name}.weight"]).astype(x.dtype)
+    y = _unit_rms(precise(x), EPSILON)
+    return (y * beside(y, p[f"{name}.weight"])).astype(x.dtype)

@@ -8,23 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlin
-from jaxlin.layers import parameters
-from jaxlin.layers.parts import (
-    Parameters,
-    State,
-    channels,
-    entering,
-    fused,
-    heads,
-    layer_norm,
-    linear,
-    shift,
-    times,
-    unmasked,
-)
+from jaxlin.layers import call, parameters, parts
+from jaxlin.layers.parts import Parameters, State, beside, channels, fused, heads, linear, precise, times, widened
 
+NAME = "rwkv6 block"
 MIXES = [f"att.time_maa_{name}" for name in "wkvrg"]
 FFN_MIXES = ["ffn.time_maa_k", "ffn.time_maa_r"]
+PROJECTIONS = ["att.receptance", "att.key", "att.value", "att.gate"]
 MIX_RANK, DECAY_RANK = 32, 64
 LARGEST_EXPONENT = 80.0  # the decay is 0 long before, and past 88 the gradient would be 0 * inf
 
@@ -40,12 +30,12 @@ def layout(layer: int) -> parameters.Layout:
 
 def load(checkpoint: Mapping[str, Any], layer: int) -> Parameters:
     """The parameters under `blocks.{layer}.` in an official checkpoint."""
-    return parameters.load("rwkv6", layout(layer), checkpoint, layer)
+    return parameters.load(NAME, layout(layer), checkpoint, layer)
 
 
 def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 64) -> Parameters:
     """Fresh float32 parameters for one of `layers` blocks, as RWKV-LM's training starts from."""
-    parameters.check_sizes("rwkv6", width, head_size, layer, layers)
+    parameters.check_sizes(NAME, width, head_size, layer, layers)
     keys, C, hidden = iter(jax.random.split(key, 7)), width, max(32, int(3.5 * width) // 32 * 32)
     depth, ramp = layer / max(layers - 1, 1), np.linspace(0, 1, C)
     place, height = np.arange(C) / C, 1 - layer / layers
@@ -78,34 +68,40 @@ def block(p: Parameters, x: jax.Array, state: State | None = None, **options: An
 
     `options` are those of `jaxlin.rwkv6`: resets, segment_ids, mask, time_axis_name and implementation.
     """
-    state, x = state or State(), entering("rwkv6", len(p["ln1.weight"]), x, options)
-    x = layer_norm(p, "ln0", x, options)[0] if "ln0.weight" in p else x
-    y, x = layer_norm(p, "ln1", x, options)
-    change, att_token, recurrence = _time_mix(p, y, state, options)
+    H, N = p["att.time_faaaa"].shape
+    return call.run(call.Block(NAME, _formulas, State, H * N, H, N, N), p, x, state, options)
+
+
+def _formulas(p: Parameters, x: jax.Array, state: State, H: int, options: dict[str, Any]) -> tuple[jax.Array, State]:
+    x = parts.layer_norm(p, "ln0", x, options)[0] if "ln0.weight" in p else x
+    y, x = parts.layer_norm(p, "ln1", x, options)
+    change, att_token, recurrence = _time_mix(p, y, state, H, options)
     x += change
-    x, (xk, xr), ffn_token = shift(p, "ln2", FFN_MIXES, x, state.ffn_token, options)
-    hidden = jax.nn.relu(linear(p, "ffn.key", xk)) ** 2
-    x += jax.nn.sigmoid(linear(p, "ffn.receptance", xr)) * linear(p, "ffn.value", hidden)
-    return unmasked(x, options), State(att_token, recurrence, ffn_token)
+    x, (xk, xr), ffn_token = parts.shift(p, "ln2", FFN_MIXES, x, state.ffn_token, options)
+    change = parts.feed_forward(p, xk, options)
+    x += (jax.nn.sigmoid(linear(p, "ffn.receptance", xr).astype(change.dtype)) * change).astype(x.dtype)
+    return x, State(att_token, recurrence, ffn_token)
 
 
-def _time_mix(p: Parameters, x: jax.Array, state: State, options: dict[str, Any]) -> tuple[jax.Array, ...]:
+def _time_mix(p: Parameters, x: jax.Array, state: State, H: int, options: dict[str, Any]) -> tuple[jax.Array, ...]:
     # Each token decides its own five mixes, so the shift gives only the token before it, and what they are read from.
     weights = jnp.stack([jnp.ones_like(p["att.time_maa_x"]), p["att.time_maa_x"]])
     (previous, source), token = jaxlin.token_shift_mix(x, weights, initial_state=state.att_token, **options)
     hidden = jnp.split(jnp.tanh(times(source, p["att.time_maa_w1"])), len(MIXES), -1)
     xw, xk, xv, xr, xg = (
-        (x + (previous - x) * (p[name] + times(hidden[n], p["att.time_maa_w2"][n]))).astype(x.dtype)
-        for n, name in enumerate(MIXES)
+        _mixed(x, previous, p[name], times(hidden[n], p["att.time_maa_w2"][n])) for n, name in enumerate(MIXES)
     )
 
-    u = p["att.time_faaaa"]
-    z = times(jnp.tanh(times(xw, p["att.time_decay_w1"])), p["att.time_decay_w2"]).astype(jnp.float32)
-    log_w = -jnp.exp(jnp.minimum(p["att.time_decay"] + z, LARGEST_EXPONENT))
-    r, k, v = (
-        heads(linear(p, f"att.{name}", y), len(u)) for name, y in (("receptance", xr), ("key", xk), ("value", xv))
-    )
-    out, recurrence = jaxlin.rwkv6(r, k, v, log_w=heads(log_w, len(u)), u=u, initial_state=state.recurrence, **options)
-    g = heads(jax.nn.silu(linear(p, "att.gate", xg)), len(u))
-    (y,), _ = fused("readout", p, ["att.ln_x.weight", "att.ln_x.bias"], (out, g), options)
-    return linear(p, "att.output", channels(y)), token, recurrence
+    axes, u = parts.split(p, x, H, PROJECTIONS, "att.output"), p["att.time_faaaa"]
+    z = precise(times(jnp.tanh(times(xw, p["att.time_decay_w1"])), p["att.time_decay_w2"], axes))
+    log_w = -jnp.exp(jnp.minimum(beside(z, p["att.time_decay"]) + z, LARGEST_EXPONENT))
+    r, k, v, g = (heads(linear(p, name, y, axes), H) for name, y in zip(PROJECTIONS, (xr, xk, xv, xg), strict=True))
+    r, k, v = (widened(y, options) for y in (r, k, v))
+    out, recurrence = jaxlin.rwkv6(r, k, v, log_w=heads(log_w, H), u=u, initial_state=state.recurrence, **options)
+    (y,), _ = fused("readout", p, ["att.ln_x.weight", "att.ln_x.bias"], (out, jax.nn.silu(g)), options)
+    return linear(p, "att.output", channels(y).astype(x.dtype)), token, recurrence
+
+
+def _mixed(x: jax.Array, previous: jax.Array, mix: jax.Array, offset: jax.Array) -> jax.Array:
+    offset = offset if mix.dtype == x.dtype else precise(offset)
+    return (beside(offset, x) + beside(offset, previous - x) * (beside(offset, mix) + offset)).astype(x.dtype)

@@ -8,23 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlin
-from jaxlin.layers import parameters
-from jaxlin.layers.parts import (
-    Parameters,
-    State,
-    channels,
-    entering,
-    fused,
-    heads,
-    layer_norm,
-    linear,
-    shift,
-    times,
-    unmasked,
-)
+from jaxlin.layers import call, parameters, parts
+from jaxlin.layers.parts import Parameters, State, beside, channels, fused, heads, linear, precise, times, widened
+from jaxlin.layers.placement import placed, spec
+from jaxlin.ops import checks
 
+NAME = "rwkv7 block"
 # The powers that shape each mix at first.
 MIXES = {"att.x_r": 0.2, "att.x_w": 0.9, "att.x_k": 0.7, "att.x_v": 0.7, "att.x_a": 0.9, "att.x_g": 0.2}
+PROJECTIONS = ["att.receptance", "att.key", "att.value"]
 VALUE_RESIDUAL = ("att.v0", "att.v1", "att.v2")  # the first block has none, though checkpoints may hold them
 FASTEST_DECAY = np.exp(-0.5).item()
 
@@ -41,12 +33,12 @@ def layout(layer: int) -> parameters.Layout:
 
 def load(checkpoint: Mapping[str, Any], layer: int) -> Parameters:
     """The parameters under `blocks.{layer}.` in an official checkpoint."""
-    return parameters.load("rwkv7", layout(layer), checkpoint, layer, VALUE_RESIDUAL)
+    return parameters.load(NAME, layout(layer), checkpoint, layer, VALUE_RESIDUAL)
 
 
 def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 64) -> Parameters:
     """Fresh float32 parameters for one of `layers` blocks, as RWKV-LM's training starts from."""
-    parameters.check_sizes("rwkv7", width, head_size, layer, layers)
+    parameters.check_sizes(NAME, width, head_size, layer, layers)
     keys, C = iter(jax.random.split(key, 8)), width
     depth, height = layer / max(layers - 1, 1), 1 - layer / layers
     place, ramp = np.arange(C) / C, np.linspace(0, 1, C)
@@ -86,19 +78,27 @@ def block(
     """
     if (v_first is None) == ("att.v0" in p):
         wanted = "the first block's v_first" if v_first is None else "no v_first, being the first"
-        raise ValueError(f"rwkv7: this block takes {wanted}. Pass each block the v_first that the one before returned.")
-    state, x = state or State(), entering("rwkv7", len(p["ln1.weight"]), x, options)
-    if v_first is not None and v_first.shape != x.shape:
         raise ValueError(
-            f"rwkv7: v_first must have x's shape {x.shape}, got {v_first.shape}. It is of the same tokens."
+            f"{NAME}: this block takes {wanted}. Pass each block the v_first that the one before returned."
         )
-    x = layer_norm(p, "ln0", x, options)[0] if "ln0.weight" in p else x
-    x, mixed, att_token = shift(p, "ln1", list(MIXES), x, state.att_token, options)
-    change, v_first, recurrence = _time_mix(p, mixed, v_first, state.recurrence, options)
-    x += change
-    x, (xk,), ffn_token = shift(p, "ln2", ["ffn.x_k"], x, state.ffn_token, options)
-    x += linear(p, "ffn.value", jax.nn.relu(linear(p, "ffn.key", xk)) ** 2)
-    return unmasked(x, options), v_first, State(att_token, recurrence, ffn_token)
+    if v_first is not None and (v_first := checks.array(NAME, "v_first", v_first, "float")).shape != np.shape(x):
+        raise ValueError(
+            f"{NAME}: v_first must have x's shape {np.shape(x)}, got {v_first.shape}. It is of the same tokens."
+        )
+    H, N = p["att.r_k"].shape
+    return call.run(call.Block(NAME, _formulas, State, H * N, H, N, N), p, x, state, options, v_first)
+
+
+def _formulas(
+    p: Parameters, x: jax.Array, state: State, H: int, options: dict[str, Any], v_first: jax.Array | None
+) -> tuple[jax.Array, jax.Array, State]:
+    x = parts.layer_norm(p, "ln0", x, options)[0] if "ln0.weight" in p else x
+    x, mixed, att_token = parts.shift(p, "ln1", list(MIXES), x, state.att_token, options)
+    change, v_first, recurrence = _time_mix(p, mixed, v_first, state.recurrence, H, options)
+    x += change.astype(x.dtype)
+    x, (xk,), ffn_token = parts.shift(p, "ln2", ["ffn.x_k"], x, state.ffn_token, options)
+    x += parts.feed_forward(p, xk, options).astype(x.dtype)
+    return x, v_first, State(att_token, recurrence, ffn_token)
 
 
 def _time_mix(
@@ -106,22 +106,25 @@ def _time_mix(
     mixed: tuple[jax.Array, ...],
     v_first: jax.Array | None,
     state: jax.Array | None,
+    H: int,
     options: dict[str, Any],
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    (xr, xw, xk, xv, xa, xg), H, dtype = mixed, len(p["att.r_k"]), mixed[0].dtype
+    (xr, xw, xk, xv, xa, xg), dtype = mixed, mixed[0].dtype
+    axes = parts.split(p, xr, H, PROJECTIONS, "att.output")
 
-    r, k, v = linear(p, "att.receptance", xr), linear(p, "att.key", xk), linear(p, "att.value", xv)
-    zw = times(jnp.tanh(times(xw, p["att.w1"])), p["att.w2"])
-    za = times(times(xa, p["att.a1"]), p["att.a2"])
-    g = times(jax.nn.sigmoid(times(xg, p["att.g1"])), p["att.g2"])
-    log_w = -FASTEST_DECAY * jax.nn.sigmoid(p["att.w0"] + zw.astype(jnp.float32))
+    r, k, v = (linear(p, name, y, axes) for name, y in zip(PROJECTIONS, (xr, xk, xv), strict=True))
+    zw = precise(times(jnp.tanh(times(xw, p["att.w1"])), p["att.w2"], axes))
+    za = times(times(xa, p["att.a1"]), p["att.a2"], axes)
+    g = times(jax.nn.sigmoid(times(xg, p["att.g1"])), p["att.g2"], axes)
+    log_w = -FASTEST_DECAY * jax.nn.sigmoid(beside(zw, p["att.w0"]) + zw)
     log_w = log_w if dtype == jnp.float16 else log_w.astype(dtype)  # float16 lacks the range for slow decays
     if v_first is None:  # v is mixed with itself, so any gate will do
         v_first, zv, v0 = v, za, "att.a0"
     else:
-        zv, v0 = times(times(xv, p["att.v1"]), p["att.v2"]), "att.v0"
+        zv, v0 = times(times(xv, p["att.v1"]), p["att.v2"], axes), "att.v0"
 
-    arrays = tuple(heads(y, H) for y in (r, k, v, v_first, za, zv))
+    # The formulas' results take r's dtype, and so does all from here to the residual.
+    arrays = tuple(heads(y, H) for y in (widened(r, options), k, v, placed(v_first, *spec(v)), za, zv))
     (k, v, a, b, bonus), r = fused("operands", p, ["att.a0", v0, "att.k_k", "att.k_a", "att.r_k"], arrays, options)
     out, state = jaxlin.rwkv7(r, k, v, log_w=heads(log_w, H), a=a, b=b, initial_state=state, **options)
     (y,), _ = fused("readout", p, ["att.ln_x.weight", "att.ln_x.bias"], (out, heads(g, H), bonus), options)
