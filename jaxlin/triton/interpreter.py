@@ -8,7 +8,6 @@ patched. It does not emulate races.
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +19,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-_LOCK = threading.Lock()  # the interpreter patches triton.language, and keeps the program id in a global
+from jaxlin.triton import language_lock
 
 
 def interpret(
@@ -34,7 +33,7 @@ def interpret(
 
     def run(reads: dict[str, Any], writes: dict[str, Any]) -> dict[str, Any]:
         reads, writes = jax.tree.map(lambda x: np.array(x, order="C"), (reads, writes))
-        with _LOCK, _patched(), np.errstate(all="ignore"):
+        with language_lock.exclusive(), _patched(), np.errstate(all="ignore"):
             InterpretedFunction(kernel.fn)[grid](**jax.tree.map(_pointer, reads | writes), **scalars)
         return writes
 
