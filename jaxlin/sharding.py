@@ -76,6 +76,15 @@ def on_rows(function: Callable[..., Any], lead: int, *operands: Any) -> Any:
     return function(*operands)
 
 
+def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, which keeps only its operands for the backward pass, under any checkpoint policy."""
+    call = jax.custom_vjp(function)
+    call.defvjp(
+        lambda *operands: (call(*operands), operands), lambda operands, seeds: jax.vjp(function, *operands)[1](seeds)
+    )
+    return call
+
+
 def _resharded(arrays: Any, mesh: jax.sharding.AbstractMesh, specs: Any) -> Any:
     return jax.reshard(arrays, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
 
@@ -87,5 +96,7 @@ def _mapped(
     names = set(jax.tree.leaves([tuple(spec) for spec in jax.tree.leaves(specs)]))
     if names:
         names = names if mesh.auto_axes else set()
+        # JAX cannot lower a `shard_map` that leaves the backward pass new values which vary over an outer one.
+        function = _recomputed(function) if any(map(_varying, jax.tree.leaves(operands))) else function
         function = jax.shard_map(function, mesh=mesh, axis_names=names, in_specs=specs, out_specs=result_specs)
     return function(*_resharded(operands, mesh, specs))

@@ -19,10 +19,11 @@ from jax.sharding import PartitionSpec as P
 
 import jaxlin
 from jaxlin import reference
-from jaxlin.triton import launch, transforms
+from jaxlin.triton import compiling, launch, transforms
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
 RESETS = np.random.default_rng(0).random((4, 24)) < 0.1
+SMALL_TOKENS = np.random.default_rng(0).random((2, 4, 8), "float32")
 
 
 @pytest.fixture(autouse=True)
@@ -150,6 +151,7 @@ def test_kernels_see_only_their_devices_rows_and_heads(monkeypatch, op, kinds, i
         launches.append(arguments.get("H") or arguments.get("C"))
 
     monkeypatch.setattr(launch.jt, "triton_call", stand_in)
+    monkeypatch.setattr(compiling, "note", lambda *_: None)
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
     if op == "token_shift_mix":
         arrays, function = (
@@ -177,3 +179,30 @@ def test_two_processes_split_time_between_them():
     finally:
         for process in processes:
             process.kill()
+
+
+@pytest.mark.parametrize("implementation", ["xla", "interpret"], indirect=True)
+@pytest.mark.parametrize("op", [*harness.ARGUMENTS, "token_shift_mix"])
+def test_a_shard_map_over_one_of_two_explicit_axes(op, implementation):
+    if op == "token_shift_mix":
+        arrays, function = {"x": SMALL_TOKENS, "mix": SMALL_TOKENS[0, :1]}, jaxlin.token_shift_mix
+    else:
+        arrays, function = harness.sample(op, 4, 16, 8, "float32", (2,), 2), call
+        del arrays["initial_state"]
+
+    def loss(arrays, implementation):
+        return sum((y**2).sum() for y in jax.tree.leaves(function(**arrays, **options, implementation=implementation)))
+
+    options = {"segment_ids": np.arange(4) // 3}
+    sharded, policy = placed(EXPLICIT, P("x", None, "y"), arrays), jax.checkpoint_policies.everything_saveable
+    specs = {name: P(*x.sharding.spec[:1]) for name, x in sharded.items()}
+    with jax.set_mesh(next(iter(sharded.values())).sharding.mesh):
+        local = jax.checkpoint(loss, static_argnums=1, policy=policy) if op == "rwkv6" else loss
+        total = jax.shard_map(
+            lambda x: jax.lax.psum(local(x, implementation), "x"), in_specs=(specs,), out_specs=P(), axis_names={"x"}
+        )
+        compiled = jax.jit(jax.grad(total)).lower(sharded).compile()
+    assert not [shape for shape in gathers(compiled) if "[1,4," in shape]
+    assert_close(
+        jax.device_get(compiled(sharded)), jax.jit(jax.grad(loss), static_argnums=1)(arrays, "reference"), "float32"
+    )
