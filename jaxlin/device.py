@@ -5,7 +5,11 @@ from typing import Literal, NamedTuple
 import jax
 
 NO_GPU = 0  # as a compute capability; kernels launched on it are interpreted
-OLDEST_GPU = 80  # before sm_80, Triton uses no tensor cores
+IN_JAX = ("xla", "reference")  # the implementations that are no kernels
+
+# The compute capabilities that Triton builds for with tensor cores, each with the oldest PTX that will do. XLA
+# assembles it with its own ptxas, which may be older than Triton's.
+PTX_VERSIONS = {80: 80, 86: 80, 87: 80, 89: 80, 90: 80, 100: 86, 103: 88, 107: 94, 110: 90, 120: 87, 121: 88}
 
 
 class Target(NamedTuple):
@@ -14,6 +18,10 @@ class Target(NamedTuple):
     implementation: str
     compute_capability: int
     time_axis_name: str | None
+
+    @property
+    def in_jax(self) -> bool:
+        return self.implementation in IN_JAX
 
     @property
     def tuned_for_hopper(self) -> bool:
@@ -38,5 +46,5 @@ def multiprocessors() -> int:
 
 
 def default_implementation() -> Literal["triton", "xla"]:
-    """What `implementation=None` runs: "triton" on NVIDIA GPUs from sm_80 on, and "xla" elsewhere."""
-    return "triton" if compute_capability() >= OLDEST_GPU else "xla"
+    """What `implementation=None` runs: "triton" on the NVIDIA GPUs of PTX_VERSIONS, and "xla" elsewhere."""
+    return "triton" if compute_capability() in PTX_VERSIONS else "xla"

@@ -8,7 +8,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from harness import check, sample
+from harness import assert_identical, check, sample
 
 import jaxlin
 
@@ -100,14 +100,16 @@ def test_the_default_takes_heads_too_wide_for_the_kernels(monkeypatch):
     check(None, sample(T=3, K=300, V=8))
 
 
-@pytest.mark.parametrize(("capability", "default"), [(0, "xla"), (75, "xla"), (80, "triton"), (120, "triton")])
+@pytest.mark.parametrize(
+    ("capability", "default"), [*((n, "xla") for n in (0, 75, 88, 101, 130)), *((n, "triton") for n in (80, 107, 120))]
+)
 def test_the_default_follows_the_device(monkeypatch, capability, default):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
     assert jaxlin.default_implementation() == default
 
 
 def test_kernels_on_the_cpu_are_refused():
-    with jax.default_device("cpu"), pytest.raises(ValueError, match=r"compute capability 8\.0 or later, got cpu"):
+    with jax.default_device("cpu"), pytest.raises(ValueError, match=r"compute capability among 8\.0, .*, got cpu"):
         jaxlin.rwkv7(**GOOD, implementation="triton")
 
 
@@ -115,8 +117,21 @@ def test_xla_runs_where_triton_and_torch_cannot_be_imported():
     script = """
 import sys
 sys.modules.update(triton=None, jax_triton=None, torch=None)
-import jax.numpy as jnp, jaxlin
+import jax, jax.numpy as jnp, jaxlin
 x = jnp.ones((1, 1, 4))
-print(jaxlin.rwkv7(x, x, x, log_w=-x, a=x, b=x, implementation="xla")[0].sum())
+with jax.default_device("cpu"):
+    print(jaxlin.rwkv7(x, x, x, log_w=-x, a=x, b=x)[0].sum())
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "16.0\n"
+
+
+@pytest.mark.parametrize("op", ["rwkv7", "token_shift_mix"])
+def test_a_program_for_the_cpu_of_a_gpu_machine(monkeypatch, op):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
+    arrays = jax.device_put(GOOD if op == "rwkv7" else {"x": X, "mix": X[0]}, jax.devices("cpu")[0])
+    default, xla = (jax.jit(functools.partial(getattr(jaxlin, op), implementation=name)) for name in (None, "xla"))
+    for function in default, jax.export.export(default, platforms=["cpu", "cuda"]):
+        with pytest.raises(ValueError, match=r'need an NVIDIA GPU, got a program for cpu\. .*Use implementation="xla"'):
+            function(**arrays)
+    exported = jax.export.export(xla, platforms=["cpu"])(**arrays)
+    assert_identical(exported.call(**arrays), xla(**arrays))

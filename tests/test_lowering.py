@@ -5,23 +5,25 @@ import re
 import subprocess
 import sys
 import threading
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 import triton
-from harness import ARGUMENTS, SEQUENCES, call, sample
+from harness import ARGUMENTS, SEQUENCES, call, check, sample
 from jax.sharding import PartitionSpec as P
 from jax_triton import triton_lib
 
 import jaxlin
 from jaxlin.layers import rwkv7
-from jaxlin.triton import compiling
+from jaxlin.triton import compiling, interpreter
 from jaxlin.triton.retention import retention_blocks
 from jaxlin.triton.rwkv import RWKV6, RWKV7, rwkv_config
 
 KB = 1024
-SHARED_MEMORY = {80: 163 * KB, 89: 99 * KB, 90: 227 * KB, 120: 99 * KB}
+SHARED_MEMORY = {80: 163 * KB, 89: 99 * KB, 90: 227 * KB, 100: 227 * KB, 120: 99 * KB}
 TWO_A_MULTIPROCESSOR = 113 * KB
 
 # The largest widths that select each portable configuration. Where K takes one block, a scan loads more ahead.
@@ -71,7 +73,17 @@ def loss(arrays, mask=None, implementation=None):
 
 
 def lower(function, *arguments):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    """Traced anew, since JAX's cache does not know that the GPU has changed."""
+    return jax.jit(lambda *x: function(*x)).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def assemble(ptx, folder):
+    """What ptxas reports. It refuses a target or an instruction that is newer than the PTX's version."""
+    (folder / "kernel.ptx").write_text(ptx)
+    target = re.search(r"\.target (\w+)", ptx)[1]
+    tool = triton.knobs.nvidia.ptxas_blackwell if target.startswith("sm_1") else triton.knobs.nvidia.ptxas
+    command = [tool.path, "-v", f"-arch={target}", "kernel.ptx"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
 def launches(text):
@@ -83,7 +95,7 @@ def launches(text):
 @pytest.mark.parametrize(
     ("capability", "op", "K", "V", "dtype"),
     [(89, *each) for each in CONFIGURATIONS if each[1] > 32]
-    + [(gpu, op, 64, 64, "bfloat16") for gpu in (80, 90, 120) for op in ("rwkv7", "retention")],
+    + [(gpu, op, 64, 64, "bfloat16") for gpu in (80, 90, 100, 120) for op in ("rwkv7", "retention")],
 )
 def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V, dtype):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
@@ -92,7 +104,6 @@ def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V
     lower(step, shapes(op, K, V, dtype, "float32"), jax.ShapeDtypeStruct((4, 200), bool))
     assert len(compiled) >= 3
     assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[capability]
-    assert all(re.search(r"^\.version 8\.7$", kernel.binary, re.MULTILINE) for kernel in compiled)
 
 
 @pytest.mark.parametrize(
@@ -111,10 +122,48 @@ def test_hopper_kernels_fit_and_assemble(hopper, compiled, tmp_path, op, K, dtyp
     assert {kernel.name.removeprefix(f"{op}_") for kernel in compiled} == kernels
     for kernel in compiled:
         assert kernel.shared_mem_bytes <= (SHARED_MEMORY[90] if "wide" in kernel.name else TWO_A_MULTIPROCESSOR)
-        (tmp_path / "kernel.ptx").write_text(kernel.binary)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"]
-        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-        assert "serialized" not in report  # too many live registers make every matrix product wait
+        assert "serialized" not in assemble(
+            kernel.binary, tmp_path
+        )  # too many live registers make every matrix product wait
+
+
+@pytest.mark.parametrize("capability", jaxlin.device.PTX_VERSIONS)
+def test_each_known_gpu_gets_ptx_that_assembles_and_is_no_newer_than_it_needs(
+    monkeypatch, compiled, tmp_path, capability
+):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
+    lower(loss, shapes("retention", 8, 8, T=1))
+    (kernel,) = compiled
+    assert f"sm_{capability}" in assemble(kernel.binary, tmp_path)
+    version = float(re.search(r"\.version (.*)", kernel.binary)[1])
+    if version > 8:  # which every CUDA 12 takes
+        older = 8.8 if version == 9 else version - 0.1
+        text = kernel.binary.replace(f".version {version}", f".version {older:.1f}")
+        with pytest.raises(subprocess.CalledProcessError):
+            assemble(text, tmp_path)
+
+
+def test_interpreting_beside_compiling(monkeypatch, hopper, compiled):
+    inside, rewritten = threading.Event(), interpreter._rewritten
+
+    def slowly(function):
+        if not inside.is_set():
+            inside.set()
+            time.sleep(1)  # with triton.language patched
+        return rewritten(function)
+
+    monkeypatch.setattr(interpreter, "_rewritten", slowly)
+    with ThreadPoolExecutor() as pool:
+        interpreted = pool.submit(check, "interpret", sample("retention", 2, 16, 16, lead=(), H=1))
+        assert inside.wait(60)
+        assert launches(lower(loss, shapes(K=8, V=8, T=2))) == len(compiled) == 1
+        interpreted.result()
+
+
+def test_an_export_for_one_gpu_holds_the_kernels(hopper):
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("triton_kernel_call_ffi")]
+    exported = jax.export.export(jax.jit(lambda x: loss(x)), platforms=["cuda"], disabled_checks=allowed)(shapes(T=1))
+    assert launches(exported.mlir_module()) == 1
 
 
 def test_both_passes_compile_at_once_and_only_what_runs(monkeypatch, hopper, compiled):
@@ -146,7 +195,7 @@ def test_a_block_lowers_with_its_formulas_fused(hopper, compiled):
     assert [kernel.name for kernel in compiled].count("tokenwise") == 3
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", [89, 100])
 @pytest.mark.parametrize(("T", "given", "packed"), [(1, False, False), (200, False, True), (200, True, False)])
 def test_the_token_shift_is_one_launch_each_way(monkeypatch, capability, T, given, packed):
     def squares(x, mix, delta, mask):

@@ -6,7 +6,7 @@ in a thread. jax-triton and jaxlib keep the kernels, and the real launches find 
 
 import contextvars
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -37,7 +37,9 @@ class Together:
 
         return traced
 
-    def compile(self) -> None:
+    def compile(self, platforms: Sequence[str]) -> None:
+        if any(self._passes.values()):
+            _check(platforms)
         launches = {key: job for jobs in self._passes.values() for key, job in jobs.items() if key not in _compiled}
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda job: job(), reversed(launches.values())))  # the last is the slowest to compile
@@ -51,14 +53,23 @@ def note(configuration: Hashable, launch: Callable[..., Any], *buffers: Any) -> 
     _tracing.get()[key] = functools.partial(_compile, launch, shapes)
 
 
+def _check(platforms: Sequence[str]) -> None:
+    """The op chose the kernels while it was traced, when the inputs' place and an export's platforms are unknown."""
+    if others := sorted(set(platforms) - {"cuda"}):
+        raise ValueError(
+            f"jaxlin: the kernels need an NVIDIA GPU, got a program for {' and '.join(others)}. The default "
+            """implementation follows JAX's default device, not the inputs. Use implementation="xla"."""
+        )
+
+
 def _compile(launch: Callable[..., Any], shapes: tuple[Any, ...]) -> None:
     lowered = jax.jit(launch).trace(*shapes).lower(lowering_platforms=("cuda",))
     if jax.default_backend() == "gpu":  # to export, a program needs no more than its PTX
         lowered.compile()
 
 
-def _lower(_: Any, *arrays: Any, together: Together) -> Any:
-    together.compile()
+def _lower(context: mlir.LoweringRuleContext, *arrays: Any, together: Together) -> Any:
+    together.compile(context.platforms or context.module_context.platforms)
     return arrays
 
 

@@ -8,7 +8,7 @@ import jax_triton as jt
 import triton
 from jax.experimental.pallas import run_state
 
-from jaxlin.device import NO_GPU
+from jaxlin.device import NO_GPU, PTX_VERSIONS
 from jaxlin.kernels.hopper.tiles import SIZE, shared_layout
 from jaxlin.sharding import vary_like
 from jaxlin.triton import compiling, mends  # noqa: F401
@@ -45,7 +45,7 @@ def launch(
             num_warps=warps,
             num_stages=stages,
             compute_capability=compute_capability,
-            backend_options={"ptx_version": _ptx_version(compute_capability), "enable_fp_fusion": True},
+            backend_options={"ptx_version": PTX_VERSIONS[compute_capability], "enable_fp_fusion": True},
             **buffers,
             **scalars,
         )
@@ -80,8 +80,3 @@ def _descriptor(x: jax.Array) -> jt.TensorDescriptor:
     """[rows, T, H, width] or [rows, T, width], in tiles."""
     block = (1, SIZE.value, *[1] * (x.ndim - 3), SIZE.value)
     return jt.TensorDescriptor.from_array(x, block, shared_layout(8 * x.dtype.itemsize, x.ndim))
-
-
-def _ptx_version(compute_capability: int) -> int:
-    """The oldest PTX that will do. XLA assembles it with its own ptxas, which may be older than Triton's."""
-    return {103: 88, 110: 90, 121: 88}.get(compute_capability, 87)
