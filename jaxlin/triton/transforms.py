@@ -14,6 +14,7 @@ from jaxlin import device
 from jaxlin.packing import Packing
 from jaxlin.sharding import on_rows, vary_like
 from jaxlin.triton.compiling import Together
+from jaxlin.triton.derivatives import reverse_only, underived
 from jaxlin.triton.partitioning import partitioned
 
 type Arrays = tuple[jax.Array, ...]
@@ -77,7 +78,7 @@ def apply(
         return gradients, dinitial if has_state else None, None
 
     op.defvjp(forward, backward, symbolic_zeros=True)
-    return op(inputs, state, packing)
+    return op(*reverse_only((inputs, state)), packing)
 
 
 def _lead(operands: Any) -> int:
@@ -89,6 +90,10 @@ def _lifted(function: Callable[..., Any], target: device.Target, heads: Any, res
 
     def folded(*operands: Any) -> Any:
         lead = jax.tree.leaves(operands)[0].shape[:-3]
+        if 0 in lead:
+            row = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[len(lead) :])), operands)
+            empty = jax.tree.map(lambda y: jnp.zeros((*lead, *y.shape[1:]), y.dtype), jax.eval_shape(function, *row))
+            return vary_like(empty, operands)
         results = function(*jax.tree.map(lambda x: x.reshape(math.prod(lead), *x.shape[len(lead) :]), operands))
         return jax.tree.map(lambda y: y.reshape(*lead, *y.shape[1:]), results)
 
@@ -108,4 +113,4 @@ def _lifted(function: Callable[..., Any], target: device.Target, heads: Any, res
         results = call(*jax.tree.map(lambda x, m: x if m else jax.lax.broadcast(x, (size,)), operands, tuple(mapped)))
         return results, jax.tree.map(lambda _: True, results)
 
-    return call
+    return underived(call)
