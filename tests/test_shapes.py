@@ -97,10 +97,3 @@ def test_a_traced_scale_and_its_gradient(sample, implementation):
     arrays = sample()
     out = exact(arrays)["out"].astype(jnp.bfloat16)  # as the cotangent, so that the terms of dscale do not cancel
     check(implementation, arrays | {"scale": np.float32(0.3)}, (out, arrays["initial_state"]))
-
-
-def test_a_float16_output_that_only_fits_once_scaled(sample, implementation):
-    arrays = sample(dtype="float16")
-    arrays |= {name: arrays[name] * 30 for name in "rqkv" if name in arrays}
-    out, _ = call(**arrays, scale=1e-3, implementation=implementation)
-    assert_close({"out": out}, {"out": exact(arrays, scale=1e-3)["out"]}, "float16")

@@ -1,5 +1,7 @@
 """`vmap`, `checkpoint`, `scan`, `pmap`, `shard_map` and higher derivatives."""
 
+import re
+
 import harness
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,8 @@ from harness import (
     summed_gradient,
 )
 from jax.sharding import PartitionSpec as P
+
+import jaxlin
 
 RESETS = np.random.default_rng(0).random((4, 70)) < 0.03
 
@@ -161,3 +165,54 @@ def test_a_shared_parameter_gets_each_rows_gradient_once(implementation, name, p
 
     got = summed_gradient(transform, implementation, loss, shared, (arrays, seeds))
     assert_close({parameter: got}, {parameter: want[f"d{parameter}"]}, "float32", log_gamma=DLOG_GAMMA["float32"])
+
+
+def tiny(op, implementation, dtype="float32", **options):
+    """An op, as a function of the one array [T, 1, 16] that stands for all of its sequences."""
+    if op == "token_shift_mix":
+        return lambda x: jaxlin.token_shift_mix(x[:, 0], x[0], implementation=implementation)[0][0][:, None]
+    arrays = harness.sample(op, 1, 16, 16, dtype, (), 1)
+    return lambda x: call(**arrays | dict.fromkeys(sequences(arrays), x), implementation=implementation, **options)[0]
+
+
+OPS = [*harness.ARGUMENTS, "token_shift_mix"]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_vmap_over_no_rows(kernels, op):
+    x = np.zeros((0, 9, 1, 16), "float32")
+    out, pull = jax.vjp(jax.vmap(tiny(op, kernels)), x)
+    assert out.shape == pull(out)[0].shape == jax.vmap(tiny(op, kernels))(x).shape == x.shape
+
+
+@pytest.mark.parametrize("derivative", ["grad(grad)", "hessian", "jvp", "jacfwd"])
+@pytest.mark.parametrize(("op", "dtype"), [("token_shift_mix", "float32"), ("rwkv6", "float16")])
+def test_other_derivatives_of_the_kernels_point_to_xla(kernels, op, dtype, derivative):
+    def loss(x):
+        return (tiny(op, kernels, dtype, scale=0.5)(x) ** 2).sum()
+
+    function = {
+        "grad(grad)": jax.grad(lambda x: jax.grad(loss)(x).sum()),
+        "hessian": jax.hessian(loss),
+        "jvp": lambda x: jax.jvp(loss, (x,), (x,)),
+        "jacfwd": jax.jacfwd(loss),
+    }[derivative]
+    with pytest.raises(TypeError, match=r'only first derivatives in reverse mode .* Use implementation="xla"'):
+        function(np.zeros((2, 1, 16), dtype))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_policy_saves_the_xla_forms_results(op):
+    def cost(policy):
+        layer = jax.checkpoint(lambda x: (tiny(op, "xla")(x) ** 2).sum(), policy=policy)
+        pull = jax.eval_shape(lambda x: jax.vjp(layer, x)[1], x)
+        backward = jax.make_jaxpr(lambda pull: pull(1.0))(pull)
+        return [y.shape for y in jax.tree.leaves(pull)], len(
+            re.findall(r"length=3\n[^\]]*reverse=False", str(backward))
+        )
+
+    x = np.zeros((192, 1, 16), "float32")  # three chunks
+    with jax.default_device("cpu"):
+        (kept, scans), (named, rescans) = map(cost, (None, jax.checkpoint_policies.save_only_these_names("jaxlin")))
+    assert sum(shape[:1] == (192,) for shape in named) == sum(shape[:1] == (192,) for shape in kept) + 1
+    assert (scans, rescans) == (op != "token_shift_mix", 0)

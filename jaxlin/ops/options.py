@@ -9,14 +9,15 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxlin import device, reference, time_axis
+from jaxlin.device import IN_JAX
 from jaxlin.ops import checks
 from jaxlin.packing import Packing, zero_if_reset_first, zero_masked
 
 Implementation = Literal["triton", "triton_portable", "interpret", "xla", "reference"]
-IN_JAX = ("xla", "reference")
 
 MAX_T = 2**30  # the kernels count tokens in 32 bits
 
@@ -91,7 +92,7 @@ def target(op: str, implementation: Implementation, time_axis_name: str | None) 
 
 def backend(op: str, target: device.Target) -> Callable[..., Any]:
     """The function of (inputs, state, packing) that runs this op. Only the kernels take None for a state of zeros."""
-    if target.implementation in IN_JAX:
+    if target.in_jax:
         module = reference if target.implementation == "reference" else importlib.import_module(f"jaxlin.xla.{op}")
         return functools.partial(_with_masked_outputs, getattr(module, op))
     # Imported only now, since Triton is slow to import and exists only on Linux.
@@ -104,6 +105,11 @@ def _with_masked_outputs(
     """Zero the masked tokens' outputs, and so their cotangents, which may be NaN. The kernels do both themselves."""
     out, state = function(inputs, zero_if_reset_first(state, packing), packing)
     return jax.tree.map(lambda x: zero_masked(x, packing), out), state
+
+
+def savable[T](target: device.Target, results: T) -> T:
+    """The results, under the name that a `jax.checkpoint` policy saves them by. The kernels name their own."""
+    return jax.tree.map(lambda x: checkpoint_name(x, "jaxlin"), results) if target.in_jax else results
 
 
 def implementation(
@@ -125,8 +131,9 @@ def implementation(
     if problem:
         raise ValueError(f'{op}: implementation="{name}" needs {problem}. Use implementation="xla".')
     if name != "interpret" and device.default_implementation() != "triton":
+        known = ", ".join(str(n / 10) for n in device.PTX_VERSIONS)
         raise ValueError(
-            f'{op}: implementation="{name}" needs an NVIDIA GPU of compute capability 8.0 or later, got '
+            f'{op}: implementation="{name}" needs an NVIDIA GPU of a compute capability among {known}, got '
             f'{device.default_device().device_kind}. Use implementation="xla", or "interpret" to debug the kernels.'
         )
     return name

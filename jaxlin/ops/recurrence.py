@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxlin import device, sharding, time_axis
 from jaxlin.ops import checks, options
-from jaxlin.packing import Packing, pack, zero_masked
+from jaxlin.ops.scale import scaled
+from jaxlin.packing import Packing, pack
 from jaxlin.sharding import vary_like
 
 MAX_K, MAX_V = 256, 512
@@ -73,24 +74,25 @@ def _run_locally(
     common: dict[str, jax.Array],
 ) -> tuple[jax.Array, jax.Array]:
     (query, *others), v, axis = (sequences[name] for name in order), sequences["v"], target.time_axis_name
-    dtype, in_jax = options.state_dtype(sequences.values()), target.implementation in options.IN_JAX
+    dtype, in_jax = options.state_dtype(sequences.values()), target.in_jax
     packing = pack(common, axis)
     zeros = jnp.zeros((*v.shape[:-3], *query.shape[-2:], v.shape[-1]), dtype)
     state = common.get("initial_state", zeros).astype(dtype)
     if query.size == 0 or v.size == 0:
         return jnp.zeros_like(v), state
-    if scale is not None:
-        # Scaling the query, not the output, keeps a float16 output from overflowing before it is scaled down.
-        scaled = zero_masked(query, packing).astype(dtype) * scale.astype(dtype)
-        query = scaled if in_jax else scaled.astype(query.dtype)
     inputs = (query, *others, *(jax.lax.broadcast(x.astype(dtype), v.shape[:-3]) for x in parameters))
-    operands = inputs, state if axis is None else time_axis.on_first_device(state, axis), packing
-    (inputs, state, packing), backend = vary_like(operands, operands), options.backend(op, target)
+    state = state if axis is None else time_axis.on_first_device(state, axis)
+    operands = inputs, state, packing, None if scale is None else scale.astype(dtype)
+    (inputs, state, packing, scale), backend = vary_like(operands, operands), options.backend(op, target)
     if in_jax and axis is not None:  # the kernels do this within their passes, where the gradient costs less
         M, N = _map(backend, inputs, order, state, packing), backend(inputs, state, packing)[1]
         state += time_axis.incoming(M, N, axis)
+    if scale is not None:
+        wide = in_jax or any(x.dtype == dtype for name, x in sequences.items() if name != "log_w")
+        backend = functools.partial(scaled, backend, scale, dtype if wide else query.dtype, axis)
     out, state = backend(inputs, state if in_jax or "initial_state" in common else None, packing)
-    return out.astype(v.dtype), state if axis is None else time_axis.from_last_device(state, axis)
+    out, state = options.savable(target, (out.astype(v.dtype), state))
+    return out, state if axis is None else time_axis.from_last_device(state, axis)
 
 
 def _map(

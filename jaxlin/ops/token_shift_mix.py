@@ -81,5 +81,5 @@ def _run_locally(
     first, *delta = (y[..., None, :] for y in sequences)
     operands = ((first, jax.lax.broadcast(mix.astype(dtype), x.shape[:-2]), *delta), state, packing)
     mixed, state = options.backend(OP, target)(*vary_like(operands, operands))
-    last = state if axis is None else time_axis.from_last_device(state, axis)
-    return tuple(y[..., 0, :].astype(x.dtype) for y in mixed), last
+    mixed, state = options.savable(target, (tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state))
+    return mixed, state if axis is None else time_axis.from_last_device(state, axis)

@@ -42,7 +42,7 @@ def _run_locally(name: str, target: device.Target, arrays: Arrays, parameters: A
         results = getattr(formulas, name)(*jax.tree.map(lambda x: x.astype(dtype), operands))
         return tuple(y.astype(first.dtype) for y in results)
 
-    if target.implementation in options.IN_JAX:
+    if target.in_jax:
         return in_jax(arrays, parameters), first
     results = len(jax.eval_shape(in_jax, arrays, parameters))
     operands = arrays, tuple(jax.lax.broadcast(x.astype(dtype), first.shape[:-3]) for x in parameters)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jaxlin import device
@@ -26,7 +27,8 @@ def scan_chunks(
     """Carry `state` through [..., T, H, D] arrays, which `step` sees as [chunks, ..., H, chunk, D] in its dtype.
 
     A chunk is a power of two long, and the last ones are padded with zeros. The backward pass keeps one state a group
-    and recomputes the rest. `dtype` is the widest of the inputs' but the decay's.
+    and recomputes the rest, and a checkpoint policy can save those states by name. `dtype` is the widest of the
+    inputs' but the decay's.
     """
     *lead, T, H, _ = arrays[0].shape
     size = min(CHUNK, 1 << (T - 1).bit_length())
@@ -46,5 +48,5 @@ def scan_chunks(
 
     # By default, GPUs and TPUs would round the operands of float32 products. 16-bit results can bear a little of that.
     with jax.default_matmul_precision("high" if jnp.dtype(dtype).itemsize == 2 else "highest"):
-        state, out = jax.lax.scan(body, state, [cut(x) for x in arrays])
+        state, out = jax.lax.scan(lambda S, x: body(checkpoint_name(S, "jaxlin"), x), state, [cut(x) for x in arrays])
     return jnp.moveaxis(out, (0, 1), (-5, -4)).reshape(*lead, length, H, out.shape[-1])[..., :T, :, :], state
