@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import harness
 import jax
@@ -14,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jaxlin
 
 on_the_cpu = pytest.mark.parametrize("implementation", ["xla", "interpret"], indirect=True)
+SHARDING_PAGE = Path(__file__).parent.parent / "docs/sharding.md"
 PLACES = np.arange(120)
 # A document over all devices, with two of eight wholly masked. Then documents that start at a device's first token,
 # after its masked first token, and never: the id comes back after a gap that hides another.
@@ -79,22 +81,30 @@ def test_each_device_cuts_its_tokens_into_stretches(op):
 
 
 @on_the_cpu
-def test_pmap_gives_each_device_its_share_of_the_shared_gradients(sample, implementation):
-    arrays = small(sample)
-    dout, dstate = cotangents(arrays)
+@pytest.mark.parametrize("op", [*harness.ARGUMENTS, "token_shift_mix"])
+def test_the_manuals_gradients_under_pmap_count_the_final_state_once(op, implementation):
+    def loss(arrays):
+        return sum((x**2).sum() for x in function("reference", **arrays))
 
-    def local(own, dout):
-        function = functools.partial(call, time_axis_name="time", implementation=implementation)
-        return differentiate(function, arrays | own, (dout, dstate / 4))  # each device holds the final state
+    def function(implementation, **arguments):
+        if op == "token_shift_mix":
+            return token_shift.stacked(implementation, **arguments)
+        return call(**arguments, implementation=implementation)
 
-    pieces = jax.tree.map(
-        lambda x: np.stack(np.split(x, 4, 1)), ({n: arrays[n] for n in arrays if n in SEQUENCES}, dout)
+    manual = {"jax": jax, "jnp": jax.numpy}
+    exec(re.search(r"def gradients_under_pmap.*?\n\n\n", SHARDING_PAGE.read_text(), re.DOTALL)[0], manual)
+    shift = op == "token_shift_mix"
+    arrays = (
+        token_shift.sample(8, 8, 2, "float32")[0]
+        if shift
+        else small(functools.partial(harness.sample, op), T=8, lead=(1,))
     )
-    got = jax.device_get(jax.pmap(local, "time", devices=jax.devices("cpu")[:4])(*pieces))
-    joined = {name: np.concatenate(x, 1) for name, x in harness.per_token(got).items()}
-    assert_close(
-        {name: x.sum(0) for name, x in got.items()} | joined | {"state": got["state"][2]}, exact(arrays), "float32"
-    )
+    own = {name: np.stack(np.split(x, 4, 1)) for name, x in arrays.items() if name in (*SEQUENCES, "x")}
+    shared = {name: x for name, x in arrays.items() if name not in own}
+    local = functools.partial(manual["gradients_under_pmap"], functools.partial(function, implementation), shared)
+    dshared, down = jax.device_get(jax.pmap(local, "x", devices=jax.devices("cpu")[:4])(own))
+    got = {name: x[2] for name, x in dshared.items()} | {name: np.concatenate(x, 1) for name, x in down.items()}
+    assert_close(got, jax.jit(jax.grad(loss))(arrays), "float32")
 
 
 @on_the_cpu
