@@ -57,3 +57,22 @@ def kernels(request):
 @pytest.fixture(params=KERNELS_ON_GPU)
 def gpu_kernels(request):
     return request.param
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The kernels that jax-triton compiles during a test."""
+    from jax_triton import triton_lib  # only now: it is slow to import, and exists only on Linux
+
+    from jaxlin.triton import compiling, mends  # noqa: F401
+
+    results, cache, compile_ttir = [], {}, triton_lib.compile_ttir_inplace
+
+    def record(*arguments):
+        results.append(compile_ttir(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
+    monkeypatch.setattr(triton_lib.TritonFunction, "_kernel_cache", property(lambda _: cache))
+    monkeypatch.setattr(compiling, "_compiled", set())
+    return results

@@ -18,7 +18,7 @@ from jax_triton import triton_lib
 
 import jaxlin
 from jaxlin.layers import rwkv7
-from jaxlin.triton import compiling, interpreter
+from jaxlin.triton import interpreter
 from jaxlin.triton.retention import retention_blocks
 from jaxlin.triton.rwkv import RWKV6, RWKV7, rwkv_config
 
@@ -36,21 +36,6 @@ CONFIGURATIONS = [
     ),
     *(("retention", K, K, dtype) for K, dtype in {retention_blocks(K, K, d): (K, d) for K, _, d in WIDTHS}.values()),
 ]
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The kernels that jax-triton compiles during a test."""
-    results, cache, compile_ttir = [], {}, triton_lib.compile_ttir_inplace
-
-    def record(*arguments):
-        results.append(compile_ttir(*arguments))
-        return results[-1]
-
-    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
-    monkeypatch.setattr(triton_lib.TritonFunction, "_kernel_cache", property(lambda _: cache))
-    monkeypatch.setattr(compiling, "_compiled", set())
-    return results
 
 
 @pytest.fixture
