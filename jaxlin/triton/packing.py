@@ -15,8 +15,8 @@ def words(packing: Packing | None, chunk: int) -> jax.Array | None:
     resets, deleted = (
         jnp.pad(x, ((0, 0), (0, -T % chunk))).reshape(batch, -1, 1, chunk) for x in (packing.resets, ~packing.mask)
     )
-    j = jnp.arange(chunk, dtype=jnp.int32)
-    i = j[:, None]
+    j = jnp.arange(chunk, dtype=jnp.int32)[None, None, None]
+    i = j.mT
     opened = jnp.where(resets & (j <= i), j + 1, 0).max(-1)
     last = jnp.where(resets & (j > i), j, chunk).min(-1) - 1
     word = opened | last << LAST_SHIFT.value

@@ -19,7 +19,7 @@ def step(
 ) -> tuple[jax.Array, jax.Array]:
     (batch, T, H, K), V = inputs["k"].shape, inputs["v"].shape[-1]
     reads = {f"{name}_ptr": x for name, x in (_OPTIONAL | inputs).items()}
-    reads["packing_ptr"] = None if packing is None else jnp.int32(packing.mask) + packing.resets
+    reads["packing_ptr"] = None if packing is None else jnp.int32(packing.mask) + jnp.int32(packing.resets)
     state = jnp.zeros((batch, H, K, V), jnp.float32) if state is None else state
     block_k = triton.next_power_of_2(K)
     block_v = min(triton.next_power_of_2(V), BLOCK // block_k)

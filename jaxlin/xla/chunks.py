@@ -21,6 +21,12 @@ def _at_once(elements: int) -> int:
     return 1 if device.default_device().platform == "cpu" else max(1, GROUP_ELEMENTS // elements)
 
 
+def widest(*arrays: jax.Array) -> DTypeLike:
+    """The dtype that holds them all, even where JAX is set to refuse promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
+
+
 def scan_chunks(
     step: Step, state: jax.Array, arrays: Sequence[jax.Array], dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:

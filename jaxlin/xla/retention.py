@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlin.packing import Packing, zero_masked
+from jaxlin.xla.chunks import widest
 from jaxlin.xla.sealing import carry, cleared, scan_documents
 
 
@@ -16,7 +17,7 @@ def retention(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing 
     q, k, v, log_gamma, scale = inputs
     log_w = jnp.broadcast_to(log_gamma[..., None, :, None], (*q.shape[:-1], 1))
     arrays = [zero_masked(x, packing) for x in (q, k, v)]
-    out, state = scan_documents(_group, state, zero_masked(log_w, packing), arrays, packing, jnp.result_type(q, k, v))
+    out, state = scan_documents(_group, state, zero_masked(log_w, packing), arrays, packing, widest(q, k, v))
     return scale[..., None, :, None] * out, state
 
 

@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxlin.packing import Packing, zero_masked
+from jaxlin.xla.chunks import widest
 from jaxlin.xla.scores import decayed_scores
 from jaxlin.xla.sealing import carry, cleared, scan_documents
 
 
 def rwkv6(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
     (r, log_w, k, v), u = (zero_masked(x, packing) for x in inputs[:4]), inputs[4]
-    bonus = (r * u[..., None, :, :] * k).sum(-1, keepdims=True)
+    bonus = (r.astype(u.dtype) * u[..., None, :, :] * k.astype(u.dtype)).sum(-1, keepdims=True)
     if packing is not None:
         r = jnp.where(packing.resets[..., None, None], 0, r)  # a reset neither keeps nor reads the state
-    return scan_documents(_group, state, log_w, (r, k, v, bonus), packing, jnp.result_type(r, k, v))
+    return scan_documents(_group, state, log_w, (r, k, v, bonus), packing, widest(r, k, v))
 
 
 def _group(
