@@ -31,6 +31,7 @@ class Case:
     states: bool = False  # an initial state, and a gradient through both states
     vmap: bool = False  # the rows are mapped over
     harsh: bool = False  # RWKV6's unbounded decays in RWKV7
+    repeated: bool = False  # RWKV7 on one token with 5% noise, k along a, and -a.b = 1.9: every chunk is careful
     learned: bool = False  # retention with a gradient for log_gamma
     delta: bool = False  # the token shift with `delta` given
     implementation: jaxlin.Implementation | None = None
@@ -69,7 +70,7 @@ _RWKV: dict[str, dict[str, Any]] = {
     "portable": {"implementation": "triton_portable"},
 }
 _OWN: dict[str, dict[str, dict[str, Any]]] = {
-    "rwkv7": _RWKV | {"harsh": {"harsh": True}, "wide": {"H": 16, "K": 128}},
+    "rwkv7": _RWKV | {"harsh": {"harsh": True}, "repeated": {"repeated": True}, "wide": {"H": 16, "K": 128}},
     "rwkv6": _RWKV | {"wide": {"B": 16, "H": 4, "K": 128}},
     "retention": {
         **_RECURRENT,
@@ -125,8 +126,13 @@ def make_inputs(case: Case) -> Inputs:
     if case.op != "retention":
         arrays["log_w"] = log_w.astype(case.log_w_dtype or case.dtype)
     if case.op == "rwkv7":
+        rate = jax.nn.sigmoid(rate)
+        if case.repeated:
+            arrays |= {name: arrays[name][:, :1] + 0.05 * arrays[name] for name in "rkv"}
+            arrays["log_w"] = jnp.where(log_w[:1, :1] < -0.75, arrays["log_w"], -0.001)
+            kk, rate = arrays["k"].astype("float32"), 1.9
         kk /= jnp.linalg.norm(kk, axis=-1, keepdims=True)
-        arrays |= {"a": -kk.astype(case.dtype), "b": (kk * jax.nn.sigmoid(rate)).astype(case.dtype)}
+        arrays |= {"a": -kk.astype(case.dtype), "b": (kk * rate).astype(case.dtype)}
     if case.op == "rwkv6":
         arrays["u"] = normal(H, K)
     if case.learned:

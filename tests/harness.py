@@ -11,7 +11,7 @@ import jaxlin
 # norm(got - want) / norm(want), for each result and each gradient on its own.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 8e-3, "float16": 8e-3}
 DLOG_GAMMA = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
-REPEATED_TOKENS = {"da": 4e-2, "db": 4e-2}
+NUDGE, NUDGES_ALLOWED = 0.003, 4  # for RWKV7 in 16 bits: see `nudge_limits`
 
 ARGUMENTS = {
     "rwkv7": ("r", "k", "v", "log_w", "a", "b", "initial_state"),
@@ -38,6 +38,20 @@ def sample(op="rwkv7", T=130, K=64, V=64, dtype="bfloat16", lead=(2,), H=3, log_
         )
         for name in ARGUMENTS[op]
     }
+
+
+def repeated(rate, noise, T=256, K=64, V=64, lead=(1,), H=3, period=1, seed=0, **given):
+    """RWKV7's arguments where a few tokens repeat. As in a model, k lies along a and b, and -a.b is `rate`."""
+    rng = np.random.default_rng(seed)
+
+    def repeating(width):
+        first = rng.normal(size=(*lead, period, H, width))
+        return first[..., np.arange(T) % period, :, :] + noise * rng.normal(size=(*lead, T, H, width))
+
+    r, k, v = repeating(K), repeating(K), repeating(V)
+    kk = k / np.linalg.norm(k, axis=-1, keepdims=True)
+    arrays = {"r": r, "k": k, "v": v, "a": -kk, "b": rate * kk, "log_w": -0.001}
+    return sample("rwkv7", T, K, V, lead=lead, H=H, seed=seed, **arrays | given)
 
 
 def call(**arguments):
@@ -101,6 +115,16 @@ def error(got, want):
     got, want = np.asarray(got, "float64"), np.asarray(want, "float64")
     assert got.shape == want.shape
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-6)
+
+
+def nudge_limits(arrays, seeds=None, **options):
+    """The tolerances for inputs so ill-conditioned that rounding them already moves the scan by more."""
+    rng = np.random.default_rng(2)
+    nudged = {
+        name: np.float64(arrays[name]) * rng.uniform(1 - NUDGE, 1 + NUDGE, arrays[name].shape) for name in "rkvab"
+    }
+    moved, want = (exact(x, seeds or cotangents(arrays), **options) for x in (arrays | nudged, arrays))
+    return {name: max(TOLERANCE["bfloat16"], NUDGES_ALLOWED * error(moved[name], want[name])) for name in want}
 
 
 def assert_close(got, want, dtype="bfloat16", **tolerances):

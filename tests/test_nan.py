@@ -1,4 +1,4 @@
-"""A NaN in one row and head leaves every other untouched, bit for bit."""
+"""A NaN leaves every other row and head untouched, bit for bit, and does not outlive its document."""
 
 import functools
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import test_token_shift_mix as shift
 from harness import assert_identical, cotangents, differentiate, run
+from test_time_axis import split
 
 
 def assert_isolated(implementation, arrays, **options):
@@ -61,3 +62,48 @@ def test_the_token_shift(implementation):
     assert_identical(
         *([x["out"][:, ::2], x["state"][::2], x["dx"][::2], x["dinitial_state"][::2]] for x in (got, clean))
     )
+
+
+def assert_sealed(implementation, arrays, resets, place, clean_from, mask=True):
+    """Spoil one token of each argument in turn, and of all at once, then the initial state."""
+    T, seeds = arrays["v"].shape[1], cotangents(arrays)
+    options = {"resets": np.isin(np.arange(T), resets)[None], "mask": np.broadcast_to(mask, (1, T))}
+    names = [name for name in arrays if name in harness.SEQUENCES]
+    want = harness.exact(arrays, seeds, **options)
+    for spoilt in [*([name] for name in names if name not in "rq"), names, ["initial_state"]]:
+        changed = {name: arrays[name].copy() for name in spoilt}
+        for name, x in changed.items():
+            x[0, 0 if name == "initial_state" else place] = np.inf if name == "v" else np.nan
+        got = run(implementation, arrays | changed, seeds, **options)
+        later = (
+            {name: x[:, clean_from:] for name, x in harness.per_token(y).items()} | {"state": y["state"]}
+            for y in (got, want)
+        )
+        harness.assert_close(*later)
+        assert not np.isfinite(np.float32(got["out"][0, 0 if spoilt == ["initial_state"] else place + 1])).all()
+
+
+@pytest.mark.parametrize(("resets", "clean_from"), [([40], 64), ([64, 80], 64)], ids=["within", "at_a_border"])
+def test_a_reset_ends_a_nan_by_the_next_chunk(sample, implementation, resets, clean_from):
+    assert_sealed(implementation, sample(T=90, K=16, V=8, lead=(1,), H=1), resets, 35, clean_from)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", harness.ARGUMENTS)
+@pytest.mark.parametrize(("K", "dtype"), [(64, "bfloat16"), (128, "float16"), (160, "bfloat16")])
+def test_a_reset_ends_a_nan_in_wide_heads_and_across_stretches(gpu_kernels, op, K, dtype):
+    arrays, mask = harness.sample(op, 838, K, K, dtype, (1,), 2), np.arange(838) % 50 != 20
+    harsh = {"log_w": np.full_like(arrays["log_w"], -0.8)} if "log_w" in arrays else {}
+    for resets, place, clean_from in ([40, 128], 10, 64), ([128, 140], 10, 128), ([300], 10, 320), ([30, 50], 35, 64):
+        for each in arrays, arrays | harsh:
+            assert_sealed(gpu_kernels, each, resets, place, clean_from, mask)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "interpret"], indirect=True)
+def test_a_reset_ends_a_nan_across_devices(sample, implementation):
+    arrays, resets = sample(T=96, K=16, V=8, lead=(1,), H=1), np.arange(96)[None] == 40
+    want = harness.call(**arrays, resets=resets, implementation="reference")
+    arrays["v"][0, 5] = np.inf
+    function = functools.partial(harness.call, implementation=implementation)
+    out, state = jax.jit(functools.partial(split, function, 3))(arrays | {"resets": resets})
+    harness.assert_close({"out": out[:, 64:], "state": state}, {"out": want[0][:, 64:], "state": want[1]})

@@ -22,7 +22,7 @@ def chain(
     PIECE: tl.constexpr,  # how many columns of M to multiply at once, or 0 if it is a diagonal
     REVERSE: tl.constexpr,
 ) -> None:
-    """Walk one head and one block of V through the stretches."""
+    """Walk one head and one block of V through the stretches. After a reset M is 0, and ends a NaN too."""
     head, _, keys, values = state_block(tl.program_id(0), K, V, BLOCK_K, BLOCK_V)
     S = load_matrix(first_ptr, head, keys, values)
     for step in range(stretches):
@@ -30,11 +30,14 @@ def chain(
         store_matrix(entering_ptr, place, keys, values, S)
         N = load_matrix(added_ptr, place, keys, values)
         if PIECE == 0:
-            S = load_vector(maps_ptr, place, keys)[:, None] * S + N
+            M = load_vector(maps_ptr, place, keys)[:, None]
+            S = tl.where(M == 0, 0.0, M * S) + N
         else:
-            S = N
+            S, size = N, 0.0
             tl.debug_barrier()  # the pieces of S come back from memory, since registers cannot be indexed
             for piece in range(tl.cdiv(K, PIECE)):
                 inner = block_columns(piece, PIECE, K)
-                S += dot(load_matrix(maps_ptr, place, keys, inner), load_matrix(entering_ptr, place, inner, values))
+                M = load_matrix(maps_ptr, place, keys, inner)
+                S, size = S + dot(M, load_matrix(entering_ptr, place, inner, values)), size + tl.sum(tl.abs(M))
+            S = tl.where(size == 0, N, S)
     store_matrix(last_ptr, head, keys, values, S)

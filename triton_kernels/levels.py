@@ -65,7 +65,10 @@ def scores(
     for level in tl.range(levels(CHUNK), num_stages=2):
         (spans, pairs), query = _level(masks_ptr, level, CHUNK), stack.i >> level & 1 == 1
         X = _either(query[:, None], q, k) * factor(spans, log_w, OPERAND)
-        P += dot(X, X.to(OPERAND).T, None, parts(ROWS // CHUNK)) * pairs
+        if CHUNK < ROWS and OPERAND == tl.bfloat16:  # RWKV7's Inv would magnify that each level rounds a token anew
+            P += dot(X, X.T, None, 2) * pairs
+        else:
+            P += dot(X, X.to(OPERAND).T, None, parts(ROWS // CHUNK)) * pairs
     return P
 
 
@@ -78,7 +81,7 @@ def gradients(
     stack: Stack,
     dQ: tl.tensor,  # through the incoming state, of the queries decayed from the chunk's start
     dK: tl.tensor,  # through the outgoing state, of the keys decayed to the chunk's end
-    dP: tl.tensor,  # on both sides of the diagonal
+    dP: tl.tuple,  # on both sides of the diagonal, as a sum of parts
     own_q: tl.tensor,  # through each token's score with itself
     own_k: tl.tensor,
     OPERAND: tl.constexpr,
@@ -95,7 +98,10 @@ def gradients(
     for level in tl.range(levels(CHUNK), num_stages=2):
         (spans, pairs), query = _level(masks_ptr, level, CHUNK), (stack.i >> level & 1)[:, None]
         x, decay = _either(query == 1, q, k), factor(spans, log_w, OPERAND)
-        dx = dot(dP * pairs, (x * decay).to(OPERAND), None, PARTS) * decay
+        X, dx = (x * decay).to(OPERAND), None
+        for n in tl.static_range(len(dP)):
+            dx = dot(dP[n] * pairs, X, dx, PARTS)
+        dx *= decay
         dq, dk = dq + dx * query, dk + dx * (1 - query)
         dlog_w = dot(spans.T, (x * dx).to(OPERAND), dlog_w, PARTS)
     return dq, dk, dlog_w

@@ -39,6 +39,6 @@ def meets_state(word: tl.tensor, QUERIES: tl.constexpr, CHUNK: tl.constexpr) -> 
 
 
 @triton.jit
-def carries_state(word: tl.tensor) -> tl.tensor:
-    """1.0 if the state that enters the chunk also leaves it, else 0.0."""
-    return tl.min(tl.where(word & CHUNK_RESETS == 0, 1.0, 0.0))
+def carried(x: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """x if the state that enters the chunk also leaves it, or else 0."""
+    return tl.where(tl.max(word & CHUNK_RESETS) == 0, x, 0.0)

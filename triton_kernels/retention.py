@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from .decay import exp, floored
-from .packing import carries_state, document, reads_state, writes_state
+from .packing import CHUNK_RESETS, carried, document, meets_state, reads_state, writes_state
 from .products import dot, fine_dot, operand
 from .stretches import UNIT, own, stretch
 from .tiles import (
@@ -28,6 +28,7 @@ from .tiles import (
     load,
     load_matrix,
     matrix_rows,
+    rows_where,
     save_state,
     share_rows,
     state_block,
@@ -64,7 +65,7 @@ def _powers(log_gamma: tl.tensor, p: tl.tensor, n: tl.tensor, word: tl.tensor, r
     leaving = tl.where(writes_state(word, word.shape[0]), exp(log_gamma * tl.maximum(n - p, 0.0)), 0.0)
     D = exp(log_gamma * tl.abs(p[:, None] - p[None, :]))
     D = band(D, tl.where(reverse, i, first), tl.where(reverse, last, i))
-    return entering[:, None], leaving[:, None], D, exp(log_gamma * n) * carries_state(word)
+    return entering[:, None], leaving[:, None], D, carried(exp(log_gamma * n), word)
 
 
 @triton.jit
@@ -77,6 +78,14 @@ def _pick(ptrs: tl.tuple | None, n: tl.tensor) -> tl.tensor | None:
         for m in tl.static_range(1, len(ptrs)):
             ptr = tl.where(n >= m, ptrs[m], ptr)
         return ptr
+
+
+VARIANT = tl.constexpr(int(__import__("os").environ.get("RV", 0)))
+
+
+@triton.jit
+def _product(x: tl.tensor, y: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
+    return fine_dot(x, y, None, 2) if FINE else dot(x, y, None, 2)
 
 
 @triton.jit
@@ -133,13 +142,21 @@ def retention_scan(
         entering, leaving, D, decay = _powers(log_gamma, p, n, word, reverse)
         reading, writing = tl.where(reverse, leaving, scale * entering), tl.where(reverse, scale * entering, leaving)
         P = (dot(q, k.T, None, 2) * (scale * D)).to(OPERAND)
-        out = dot(v.T, P.T, dot(S, q.T, None, 2) * reading.T, 2)
+        read = dot(S, q.T, None, 2) * reading.T
+        if packing_ptr is not None:  # a factor of 0 would let a NaN through to other documents
+            read = tl.where(meets_state(word, not REVERSE, CHUNK)[None, :], read, 0.0)
+        out = dot(v.T, P.T, read, 2)
         store(_pick(out_ptrs, scan), share_rows(tokens, share, tl.cdiv(K, BLOCK_K)), values, out.T)
-        if maps_ptr is None:
-            S = decay * S + dot(v.T * writing.T, k, None, 2)
-        else:  # the states between stretches must be as fine as those within `retention_head_gradients`
-            added = fine_dot(load(v_ptr, tokens, values).T * writing.T, load(k_ptr, tokens, keys), None, 2)
-            S, passing = decay * S + added, decay * passing
+        if maps_ptr is not None:  # the states between stretches must be as fine as those of `retention_head_gradients`
+            k, v, passing = load(k_ptr, tokens, keys), load(v_ptr, tokens, values), decay * passing
+        if packing_ptr is not None and VARIANT == 0:
+            kept = meets_state(word, REVERSE, CHUNK)
+            S, k, v = carried(S, word), rows_where(kept, k), rows_where(kept, v)
+        S = decay * S + _product(v.T * writing.T, k, maps_ptr is not None)
+        if packing_ptr is not None and VARIANT == 1:
+            if tl.max(word & CHUNK_RESETS) != 0:
+                kept = meets_state(word, REVERSE, CHUNK)
+                S = _product(tl.where(kept[None, :], v.T * writing.T, 0.0), rows_where(kept, k), maps_ptr is not None)
     if scan == 0:
         store_matrix(last_ptr, own(head), keys, values, S.T)
     if maps_ptr is not None:

@@ -15,8 +15,9 @@ import triton
 import triton.language as tl
 
 from . import levels
+from .careful import may_be_careful
 from .decay import floored
-from .packing import carries_state, document, reads_state, writes_state
+from .packing import carried, document, reads_state, writes_state
 from .products import added, dot, operand, summed
 from .rwkv_scores import is_harsh, mild_factors
 from .stacks import ROWS, causal, chunk_stack, load_stack, parts, store_stack
@@ -74,12 +75,15 @@ def rwkv_gradients(
         S, dS = load_matrix(state_ptrs[0], place, values, keys), load_matrix(state_ptrs[1], place, values, keys)
         dP, dQ, dW = added(dP, Y, Z.T, PARTS), added(dQ, Y, S, PARTS), added(dW, Z, dS, PARTS)
         through += S.to(tl.float32) * dS
-    dP = causal(dP, stack).to(OPERAND)
+    fine = causal(dP, stack)
+    dP = fine.to(OPERAND)
+    # A branch for careful chunks would cost more registers than it saves products.
+    dP_parts = (dP, (fine - dP).to(OPERAND)) if may_be_careful(HEIGHT, OPERAND) else (dP,)
     dQ, dW = rows_where(reads_state(stack.word), dQ), rows_where(writes_state(stack.word, CHUNK), dW)
     log_w = floored(load(log_w_ptr, tokens, keys))
     whole = levels.chunk_decay(log_w)
     # What every token's decay gains from the state that passes through.
-    through = tl.sum(through, 0) * whole * carries_state(word)
+    through = carried(tl.sum(through, 0) * whole, word)
 
     if u_ptr is not None or is_harsh(log_w):
         q, k = load_stack(query_ptrs, stack, keys), load_stack(key_ptrs, stack, keys)
@@ -90,7 +94,8 @@ def rwkv_gradients(
             dbonus, u = tl.sum(own.to(tl.float32), 1)[:, None], load_vector(u_ptr, head, keys)[None, :]
             store_vector(du_ptr, place, keys, tl.sum(dbonus * q * k, 0))
             own_q, own_k = dbonus * u * k, dbonus * u * q
-        dq, dk, dlog_w = levels.gradients(masks_ptr, q, k, log_w, stack, dQ, dW, dP + dP.T, own_q, own_k, OPERAND)
+        mirrored = [part + part.T for part in dP_parts]
+        dq, dk, dlog_w = levels.gradients(masks_ptr, q, k, log_w, stack, dQ, dW, mirrored, own_q, own_k, OPERAND)
         store_stack(dquery_ptrs, stack, keys, dq)
         store_stack(dkey_ptrs, stack, keys, dk)
         dlog_w += through[None, :]
@@ -99,11 +104,14 @@ def rwkv_gradients(
         Q = (load_stack(query_ptrs, stack, keys) * decay).to(OPERAND)
         W = (load_stack(key_ptrs, stack, keys) * growth).to(OPERAND)
         entering = through + tl.sum(Q * dQ, 0)
-        dQ = dot(dP, W, dQ)
+        for n in tl.static_range(len(dP_parts)):
+            dQ = dot(dP_parts[n], W, dQ)
         store_stack(dquery_ptrs, stack, keys, dQ * decay)
         first = document(word)[0]  # below, A's rows also count for their own token
         dlog_w = summed(in_band(stack.i, first, t) & (stack.i + stack.upper <= t[:, None]), -(Q * dQ), OPERAND)
-        dW = dot(dP.T, Q, dW * whole[None, :])
+        dW *= whole[None, :]
+        for n in tl.static_range(len(dP_parts)):
+            dW = dot(dP_parts[n].T, Q, dW)
         store_stack(dkey_ptrs, stack, keys, dW * growth)
         dlog_w = summed(in_band(stack.i, first, t - 1), W * dW, OPERAND, dlog_w)
         dlog_w += rows_where(reads_state(word), entering[None, :])

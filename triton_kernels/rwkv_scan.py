@@ -18,11 +18,13 @@ diagonal. rwkv_gradients.py takes the other gradients from what the two scans sa
 import triton
 import triton.language as tl
 
+from .careful import identity, key_scale, may_be_careful, unfolded, was_careful
 from .decay import floored
 from .levels import chunk_decay, factor, whole_spans
-from .packing import carries_state, meets_state
+from .packing import CHUNK_RESETS, carried, meets_state, reads_state
 from .products import dot, operand
 from .rwkv_scores import chunk_scores, load_scores, store_scores
+from .sealing import is_finite, last_document
 from .stacks import chunk_stack, parts
 from .stretches import own, stretch
 from .tiles import (
@@ -33,6 +35,7 @@ from .tiles import (
     load,
     load_matrix,
     load_vector,
+    load_words,
     rows_where,
     split_block,
     store,
@@ -58,34 +61,51 @@ def _decayed(
     tokens: Rows,
     keys: Columns,
     word: tl.tensor,
+    scale: tl.tensor | None,
     QUERIES: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> tl.tuple:
-    """R and A, or K and B, with zeros in the rows that a reset parts from their state."""
+    """R and A, or K and B, over `scale`, with zeros in the rows that a reset parts from their state."""
     decayed = ()
     for n in tl.static_range(len(ptrs)):
         x = load(ptrs[n], tokens, keys)
         if log_w is not None:
-            x = rows_where(meets_state(word, QUERIES, word.shape[0]), x * factor(spans[n], log_w, OPERAND))
+            decay = factor(spans[n], log_w, OPERAND)
+            if scale is not None:
+                decay *= 1 / scale[None, :]
+            x = rows_where(meets_state(word, QUERIES, word.shape[0]), x * decay)
         decayed += (x.to(OPERAND),)
     return decayed
 
 
 @triton.jit
-def _whole(
-    log_w: tl.tensor | None, decay_ptr: tl.tensor | None, place: tl.tensor, keys: Columns, word: tl.tensor
-) -> tl.tensor:
-    """exp(g), or 0 if the chunk has a reset."""
-    return load_vector(decay_ptr, place, keys) if log_w is None else chunk_decay(log_w) * carries_state(word)
+def _decays(
+    log_w_ptr: tl.tensor, decay_ptr: tl.tensor | None, place: tl.tensor, tokens: Rows, keys: Columns
+) -> tl.tuple:
+    """log_w, unless the operands are decayed already, and exp(g)."""
+    if decay_ptr is None:
+        log_w = floored(load(log_w_ptr, tokens, keys))
+        return log_w, chunk_decay(log_w)
+    else:
+        return None, load_vector(decay_ptr, place, keys)
 
 
 @triton.jit
-def _updated(S: tl.tensor, values: tl.tuple, writers: tl.tuple, decay: tl.tensor) -> tl.tensor:
-    """A block of S+."""
+def _updated(S: tl.tensor, values: tl.tuple, writers: tl.tuple, decay: tl.tensor, scale: tl.tensor | None) -> tl.tensor:
+    """A block of S+. A third value is the low part of U."""
     added = None
     for n in tl.static_range(len(values)):
-        added = dot(values[n], writers[n], added, parts(len(values)))
-    return S * decay[None, :] + added
+        added = dot(values[n], writers[min(n, 1)], added, parts(len(writers)))
+    return S * decay[None, :] + (added if scale is None else added * scale[None, :])
+
+
+@triton.jit
+def _solved(read: tl.tuple, v: tl.tensor, P: tl.tuple, REVERSE: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
+    """O and U, from R S and A S, in the precision of the scores."""
+    rk, ak, rb, Inv = _as_operands(P, REVERSE)
+    out, X = dot(v, rk, read[0], PARTS), dot(v, ak, read[1], PARTS)
+    U = dot(X, Inv, None, PARTS).to(Inv.dtype)
+    return dot(U, rb, out, PARTS), U
 
 
 @triton.jit
@@ -101,8 +121,8 @@ def _as_operands(scores: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
 def rwkv_scan(
     query_ptrs: tl.tuple,  # r, and in RWKV7 a
     key_ptrs: tl.tuple,  # k, and in RWKV7 b
-    log_w_ptr: tl.tensor | None,  # without it the queries and keys are decayed already
-    decay_ptr: tl.tensor | None,  # and this holds each chunk's exp(g)
+    log_w_ptr: tl.tensor,
+    decayed_ptrs: tl.tuple | None,  # R and A, K and B, and each chunk's exp(g), if they were worked out ahead
     u_ptr: tl.tensor | None,
     masks_ptr: tl.tensor,
     v_ptr: tl.tensor,  # in reverse, dout
@@ -132,7 +152,9 @@ def rwkv_scan(
     HEIGHT: tl.constexpr = len(key_ptrs)
     PARTS: tl.constexpr = parts(HEIGHT)
     BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    reader_ptrs, writer_ptrs = (key_ptrs, query_ptrs) if REVERSE else (query_ptrs, key_ptrs)
+    CARE: tl.constexpr = may_be_careful(HEIGHT, OPERAND)
+    operand_ptrs = (query_ptrs, key_ptrs, None) if decayed_ptrs is None else decayed_ptrs
+    reader_ptrs, writer_ptrs = operand_ptrs[1 if REVERSE else 0], operand_ptrs[0 if REVERSE else 1]
     head, values = split_block(tl.program_id(0), BLOCK_V, V)
     (start, stop), S, M = stretch(tl.cdiv(T, CHUNK), CHUNK), (), (tl.full([BLOCK_K], 1.0, tl.float32),) * BLOCKS
     for n in tl.static_range(BLOCKS):
@@ -148,44 +170,64 @@ def rwkv_scan(
         (tokens, word), place = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK), head * tl.cdiv(T, CHUNK) + chunk
         if known_score_ptrs is None:
             stack = chunk_stack(packing_ptr, head, chunk, T, H, CHUNK, HEIGHT)
-            P = chunk_scores(
+            P, careful = chunk_scores(
                 query_ptrs, key_ptrs, log_w_ptr, u_ptr, masks_ptr, head, tokens, stack, K, BLOCK_K, OPERAND
             )
             store_scores(score_ptrs, place, P)
         else:
             P = load_scores(known_score_ptrs, place, CHUNK)
+            careful = was_careful(known_score_ptrs[3], place, CHUNK) if CARE else False
+        if packing_ptr is not None and not REVERSE:
+            first_word = load_words(packing_ptr, head, chunk, 0, T, H, CHUNK)
+            S = [tl.where(reads_state(first_word), block, 0.0) for block in S]
 
-        # `read` gathers O and, in RWKV7, what Inv multiplies.
-        v, P, read = operand(load(v_ptr, tokens, values), OPERAND).T, _as_operands(P, REVERSE), ()
-        for n in tl.static_range(HEIGHT):
-            read += (dot(v, P[n], None, PARTS),)
+        v = operand(load(v_ptr, tokens, values), OPERAND).T
+        if HEIGHT == 1:
+            read = (dot(v, _as_operands(P, REVERSE)[0], None, PARTS),)
+        else:
+            read = (tl.zeros([BLOCK_V, CHUNK], tl.float32),) * HEIGHT
         for j in tl.range(BLOCKS, disable_licm=True):
             keys, block = block_columns(j, BLOCK_K, K), S[0]  # type: ignore[misc]
-            log_w = None if log_w_ptr is None else floored(load(log_w_ptr, tokens, keys))
-            readers = _decayed(reader_ptrs, reading, log_w, tokens, keys, word, not REVERSE, OPERAND)
+            log_w, decay = _decays(log_w_ptr, operand_ptrs[2], place, tokens, keys)
+            scale = key_scale(decay) if CARE and REVERSE and decayed_ptrs is not None else None
+            readers = _decayed(reader_ptrs, reading, log_w, tokens, keys, word, None, not REVERSE, OPERAND)
+            scaled = block if scale is None else block * scale[None, :]
             for n in tl.static_range(HEIGHT):
-                read = read[1:] + (dot(block, readers[n].T, read[0], PARTS),)  # type: ignore[misc]
+                read = read[1:] + (dot(scaled, readers[n].T, read[0], PARTS),)  # type: ignore[misc]
             if HEIGHT == 1:  # with no U to wait for, one pass over the blocks will do
-                writers = _decayed(writer_ptrs, writing, log_w, tokens, keys, word, REVERSE, OPERAND)
+                writers = _decayed(writer_ptrs, writing, log_w, tokens, keys, word, None, REVERSE, OPERAND)
                 store_matrix(states_ptr, place, values, keys, block.to(OPERAND))
-                decay = _whole(log_w, decay_ptr, place, keys, word)
-                block, M = _updated(block, (v,), writers, decay), _pushed(M, M[0] * decay)
+                block = _updated(block, (v,), writers, carried(decay, word), None)
+                M = _pushed(M, carried(M[0] * decay, word))
             S = _pushed(S, block)
         if HEIGHT == 1:
             (out,) = read  # type: ignore[misc]
         else:
-            (out, X), (_, _, rb, Inv) = read, P  # type: ignore[misc]
-            U = dot(X, Inv).to(OPERAND)
-            out = dot(U, rb, out)
+            if not CARE:
+                out, U = _solved(read, v, P, REVERSE, PARTS)
+            elif careful:
+                fine = unfolded(P[0]), unfolded(P[1]), unfolded(P[2]), unfolded(P[3]) + identity(CHUNK)
+                out, exact = _solved(read, v, fine, REVERSE, 2)
+                U = exact.to(OPERAND)
+                low = (exact - U).to(OPERAND)
+            else:
+                out, U = _solved(read, v, P, REVERSE, PARTS)
+                low = tl.zeros_like(U)
+            written = (v, U, low) if CARE and not REVERSE else (v, U)
             for j in tl.range(BLOCKS, disable_licm=True):
                 keys = block_columns(j, BLOCK_K, K)
-                log_w = None if log_w_ptr is None else floored(load(log_w_ptr, tokens, keys))
-                writers = _decayed(writer_ptrs, writing, log_w, tokens, keys, word, REVERSE, OPERAND)
+                log_w, decay = _decays(log_w_ptr, operand_ptrs[2], place, tokens, keys)
+                scale = key_scale(decay) if CARE and not REVERSE else None
+                writers = _decayed(writer_ptrs, writing, log_w, tokens, keys, word, scale, REVERSE, OPERAND)
                 store_matrix(states_ptr, place, values, keys, S[0].to(OPERAND))  # type: ignore[misc]
-                decay = _whole(log_w, decay_ptr, place, keys, word)
-                S = _pushed(S, _updated(S[0], (v, U), writers, decay))  # type: ignore[misc]
+                S = _pushed(S, _updated(S[0], written, writers, carried(decay, word), scale))  # type: ignore[misc]
             store(solved_ptr, tokens, values, U.T)
         store(out_ptr, tokens, values, out.T)
+        if packing_ptr is not None and not REVERSE:
+            if first_word & CHUNK_RESETS != 0:
+                if not is_finite(S):
+                    pointers = query_ptrs, key_ptrs, log_w_ptr, v_ptr, packing_ptr
+                    S = last_document(*pointers, head, chunk, values, T, H, K, CHUNK, BLOCK_K)
 
     for n in tl.static_range(BLOCKS):
         store_matrix(last_ptr, own(head), block_columns(n, BLOCK_K, K), values, S[n].T)

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from . import levels
+from .careful import folded, identity, key_scale, may_be_careful, needs_care
 from .decay import MILD_LOG_W, exp, floored
-from .packing import carries_state, meets_state
+from .packing import meets_state
 from .products import dot, summed
 from .stacks import ROWS, Stack, causal, chunk_stack, load_stack, store_stack
 from .tiles import (
@@ -37,6 +38,13 @@ def mild_factors(masks_ptr: tl.tensor, log_w: tl.tensor, stack: Stack, OPERAND: 
 
 
 @triton.jit
+def _quarters(P: tl.tensor) -> tl.tuple:
+    """rk, ak, rb and ab."""
+    with_k, with_b = P.reshape(2, ROWS // 2, 2, ROWS // 2).permute(1, 3, 0, 2).split()
+    return with_k.split() + with_b.split()
+
+
+@triton.jit
 def chunk_scores(
     query_ptrs: tl.tuple,
     key_ptrs: tl.tuple,
@@ -50,7 +58,7 @@ def chunk_scores(
     BLOCK_K: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> tl.tuple:
-    """rk, and in RWKV7 also ak, rb and Inv."""
+    """rk, and in RWKV7 also ak, rb and Inv. Then whether the chunk is careful, and so has them folded."""
     CHUNK: tl.constexpr = tokens.offsets.shape[0]
     P, same_token = tl.zeros([ROWS, ROWS], tl.float32), in_band(stack.i, stack.i, stack.i)
     for block in tl.range(tl.cdiv(K, BLOCK_K), disable_licm=True):
@@ -66,13 +74,22 @@ def chunk_scores(
         else:
             decay, growth = mild_factors(masks_ptr, log_w, stack, OPERAND)
             P = dot(q * decay, (k * growth).to(OPERAND).T, P)
-    P = causal(P, stack).to(OPERAND)
+    P, careful = causal(P, stack), False
     if u_ptr is not None:
-        return (P,)
+        return (P.to(OPERAND),), careful
     else:
-        with_k, with_b = P.reshape(2, CHUNK, 2, CHUNK).permute(1, 3, 0, 2).split()
-        rb, ab = with_b.split()
-        return with_k.split() + (rb, invert(ab))
+        rk, ak, rb, ab = _quarters(P.to(OPERAND))
+        if may_be_careful(len(key_ptrs), OPERAND):
+            careful = needs_care(ab.to(tl.float32))
+            if careful:
+                fine = _quarters(P)
+                rk, ak, rb = folded(fine[0]), folded(fine[1]), folded(fine[2])
+                Inv = folded(invert(fine[3], 2) - identity(CHUNK))
+            else:
+                Inv = invert(ab)
+        else:
+            Inv = invert(ab)
+        return (rk, ak, rb, Inv), careful
 
 
 @triton.jit
@@ -111,9 +128,11 @@ def rwkv_scores(
 ) -> None:
     """One chunk's scores, ahead of the scan, and what else its blocks of V would all repeat."""
     head, chunk = tl.program_id(0) // tl.cdiv(T, CHUNK), tl.program_id(0) % tl.cdiv(T, CHUNK)
-    tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
+    tokens, _ = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
     stack = chunk_stack(packing_ptr, head, chunk, T, H, CHUNK, len(key_ptrs))
-    scores = chunk_scores(query_ptrs, key_ptrs, log_w_ptr, u_ptr, masks_ptr, head, tokens, stack, K, BLOCK_K, OPERAND)
+    scores, _ = chunk_scores(
+        query_ptrs, key_ptrs, log_w_ptr, u_ptr, masks_ptr, head, tokens, stack, K, BLOCK_K, OPERAND
+    )
     store_scores(score_ptrs, tl.program_id(0), scores)
     if decayed_ptrs is not None:
         for block in tl.range(tl.cdiv(K, BLOCK_K), disable_licm=True):
@@ -122,5 +141,7 @@ def rwkv_scores(
             for n in tl.static_range(2):
                 decay = levels.factor(levels.whole_spans(masks_ptr, tl.arange(0, ROWS), n == 0, CHUNK), log_w, OPERAND)
                 x = load_stack((query_ptrs, key_ptrs)[n], stack, keys) * decay
+                if n == 1 and may_be_careful(len(key_ptrs), OPERAND):
+                    x *= 1 / key_scale(levels.chunk_decay(log_w))[None, :]
                 store_stack(decayed_ptrs[n], stack, keys, rows_where(meets_state(stack.word, n == 0, CHUNK), x))
-            store_vector(decayed_ptrs[2], tl.program_id(0), keys, levels.chunk_decay(log_w) * carries_state(word))
+            store_vector(decayed_ptrs[2], tl.program_id(0), keys, levels.chunk_decay(log_w))

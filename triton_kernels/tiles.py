@@ -93,6 +93,20 @@ def matrix_rows(matrix: tl.tensor, places: tl.tensor, HEIGHT: tl.constexpr) -> R
 
 
 @triton.jit
+def load_words(
+    packing_ptr: tl.tensor,
+    head: tl.tensor,
+    chunk: tl.tensor,
+    i: tl.tensor,
+    T: tl.tensor,
+    H: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """Those of a chunk's tokens i."""
+    return tl.load(packing_ptr + (tl.cast(head // H, tl.int64) * tl.cdiv(T, CHUNK) + chunk) * CHUNK + i)
+
+
+@triton.jit
 def chunk_rows(
     packing_ptr: tl.tensor | None,
     head: tl.tensor,
@@ -110,7 +124,7 @@ def chunk_rows(
     if packing_ptr is None:
         word = tl.full(i.shape, CHUNK - 1, tl.int32) << LAST_SHIFT
     else:
-        word = tl.load(packing_ptr + (row * tl.cdiv(T, CHUNK) + chunk) * CHUNK + i)
+        word = load_words(packing_ptr, head, chunk, i, T, H, CHUNK)
     exists = i < T - chunk * CHUNK
     return Rows((row * T + chunk * CHUNK) * H + head % H, i * H, exists & (word & DELETED == 0), exists), word
 

@@ -129,14 +129,11 @@ class Portable:
         decayed = (stack, stack, portable.saved(job, blocks.chunk, job.K, "float32")) if config.decayed else None
         writes = {"score_ptrs": self._room_for_scores(job), "decayed_ptrs": decayed}
         written = Launcher(job, self.operand)(rwkv_scores, blocks, triton.cdiv(job.T, blocks.chunk), 1, reads, writes)
-        ahead = {"known_score_ptrs": written["score_ptrs"]}
-        if config.decayed:
-            ahead["query_ptrs"], ahead["key_ptrs"], ahead["decay_ptr"] = written["decayed_ptrs"]
-            ahead["log_w_ptr"] = None
-        return ahead
+        return {"known_score_ptrs": written["score_ptrs"], "decayed_ptrs": written["decayed_ptrs"]}
 
     def _scan(self, job: Job, v: jax.Array, first: State, ahead: Buffers, reverse: bool, **wanted: Any) -> Buffers:
-        reads = self._reads(job) | {"v_ptr": v, "first_ptr": first, "known_score_ptrs": None, "decay_ptr": None} | ahead
+        reads = self._reads(job) | {"v_ptr": v, "first_ptr": first, "known_score_ptrs": None, "decayed_ptrs": None}
+        reads |= ahead
         writes = dict.fromkeys(("maps_ptr", "out_ptr", "score_ptrs", "states_ptr", "solved_ptr"))
         writes |= {"last_ptr": job.states(), **wanted}
         launcher, blocks = Launcher(job, self.operand), self._config(job).scan

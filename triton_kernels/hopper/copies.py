@@ -118,12 +118,6 @@ def store(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple) -> None:
 
 
 @gluon.jit
-def add(arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple) -> None:
-    """`store`, adding to what this program has stored there."""
-    _copy("add", arrays, tiles, at, 0)
-
-
-@gluon.jit
 def send(array: gl.tensor, at: gl.tuple, staging: Tile, x: gl.tensor) -> None:
     put(staging, x)
     publish()

@@ -8,45 +8,14 @@ from triton.experimental.gluon import language as gl
 
 from ..decay import LOG2E, MILD_LOG_W, floored
 from . import ptx
-from .tiles import (
-    ROWS,
-    SIZE,
-    TWO_ONES,
-    Tile,
-    band,
-    filled,
-    get,
-    load,
-    more,
-    pack,
-    publish,
-    put,
-    start,
-    tile,
-    tiles,
-    tr,
-    unpack,
-)
+from .parts import put_parts
+from .tiles import ROWS, SIZE, TWO_ONES, Tile, band, filled, get, load, more, row_sums, start, tile, tiles, tr
 
 
 @gluon.jit
 def log_w_tiles(memory: gl.shared_memory_descriptor, DTYPE: gl.constexpr, first: gl.tensor) -> gl.tuple:
     """The tile that log_w arrives in, and the `W` that takes its place. They have two tiles from `first` on."""
     return tile(memory, first, DTYPE), tiles(memory, first, 1 if DTYPE == gl.bfloat16 else 2)
-
-
-@gluon.jit
-def put_parts(tiles: gl.tuple, x: gl.tensor) -> None:
-    high = pack(x)
-    put(tiles[0], high)
-    if len(tiles) > 1:
-        put(tiles[1], x - unpack(high))
-    publish()
-
-
-@gluon.jit
-def get_parts(tiles: gl.tuple) -> gl.tensor:
-    return get(tiles[0]) if len(tiles) == 1 else get(tiles[0]) + get(tiles[1])
 
 
 @gluon.jit
@@ -64,10 +33,16 @@ def is_harsh(W: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def start_running_sum(i: gl.tensor, tiles: gl.tuple) -> gl.tensor:
-    selector = band(filled(TWO_ONES), None, i)
+def start_span_sum(first: gl.tensor | None, last: gl.tensor, tiles: gl.tuple) -> gl.tensor:
+    """For each token, the sum over the tokens from its `first` to its `last`."""
+    selector = band(filled(TWO_ONES), first, last)
     total = start(selector, tiles[0])
     return total if len(tiles) == 1 else more(selector, tiles[1], total)
+
+
+@gluon.jit
+def start_running_sum(i: gl.tensor, tiles: gl.tuple) -> gl.tensor:
+    return start_span_sum(None, i, tiles)
 
 
 @gluon.jit
@@ -75,5 +50,5 @@ def chunk_decay(W: gl.tuple) -> gl.tensor:
     """The decay over the whole chunk, for each row of the state."""
     total = gl.zeros([SIZE], gl.float32, ROWS)
     for n in gl.static_range(len(W)):
-        total += gl.inline_asm(ptx.row_sums, ("=f", "r"), [load(tr(W[n]))], total.type)
+        total += row_sums(load(tr(W[n])))
     return gl.exp2(total * LOG2E)

@@ -54,9 +54,9 @@ def present(x: gl.tensor, words: Words | None) -> gl.tensor:
 
 
 @gluon.jit
-def carried(factor: gl.tensor, words: Words | None) -> gl.tensor:
-    """A factor on the incoming state, or 0 if the chunk resets it."""
-    return factor if words is None else gl.where(reads_state(words.last), factor, 0.0)
+def carried(x: gl.tensor, words: Words | None) -> gl.tensor:
+    """The incoming state, or a factor on it. 0 if the chunk resets it."""
+    return x if words is None else gl.where(reads_state(words.last), x, 0.0)
 
 
 @gluon.jit
@@ -78,11 +78,8 @@ def writers(x: Operand, words: Words | None) -> Operand:
 
 @gluon.jit
 def each(MASK: gl.constexpr, blocks: gl.tuple, words: Words | None) -> gl.tuple:
-    """`readers` or `writers` of each block."""
-    masked = ()
-    for n in gl.static_range(len(blocks)):
-        masked += (MASK(blocks[n], words),)
-    return masked
+    """`readers`, `writers` or `carried` of each block."""
+    return [MASK(block, words) for block in blocks]
 
 
 @gluon.jit

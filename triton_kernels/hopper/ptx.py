@@ -99,6 +99,21 @@ def move_registers(loads: bool) -> str:
 
 
 @gluon.constexpr_function
+def declare_stash(slots: int) -> str:
+    """Outside any scope, so that the rest of the kernel can name it."""
+    return f".local .align 16 .b8 stash[{128 * slots}];"
+
+
+@gluon.constexpr_function
+def move_stash(loads: bool, count: int) -> str:
+    """Load or store so many registers in a slot."""
+    x, (slot,) = _operands(count, 1)
+    fours = [(_vector(x[n : n + 4]), f"[at + {4 * n}]") for n in range(0, count, 4)]
+    lines = (f"ld.local.v4.b32 {four}, {at};" if loads else f"st.local.v4.b32 {at}, {four};" for four, at in fours)
+    return _scope(".reg .b64 at;", [f"mov.u64 at, stash; mad.wide.u32 at, {slot}, 128, at;", *lines])
+
+
+@gluon.constexpr_function
 def check_first_tile() -> str:
     return _scope(".reg .pred p;", [f"setp.ne.u32 p, $0, {FIRST_TILE}; @p trap;"])
 
@@ -136,16 +151,24 @@ def wait(pending: int) -> str:
 
 
 @gluon.constexpr_function
-def row_sums(outputs: Operands, inputs: Operands) -> str:
+def row_sums(dtype: gl.dtype) -> str:
     """A packed tile times a column of ones."""
-    ((first, second),), (x,), sums = outputs, inputs, _vector(["s0", "s1", "s2", "s3"])
-    lines = ["mov.b32 one, 0x3f803f80;", *(f"mov.b32 s{n}, 0;" for n in range(4))]
+    ((first, second), x), sums = _operands(2, 16), _vector(["s0", "s1", "s2", "s3"])
+    form, ones = ("f16", "0x3c003c00") if dtype.is_fp16() else ("bf16", "0x3f803f80")
+    lines = [f"mov.b32 one, {ones};", *(f"mov.b32 s{n}, 0;" for n in range(4))]
     for n in range(4):
         lines.append(
-            f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {sums}, {_vector(x[4 * n : 4 * n + 4])}, "
+            f"mma.sync.aligned.m16n8k16.row.col.f32.{form}.{form}.f32 {sums}, {_vector(x[4 * n : 4 * n + 4])}, "
             f"{{one, one}}, {sums};"
         )
     return _scope(".reg .b32 one; .reg .f32 s<4>;", [*lines, f"mov.b32 {first}, s0; mov.b32 {second}, s2;"])
+
+
+@gluon.constexpr_function
+def coupling_weights(outputs: Operands, inputs: Operands) -> str:
+    """|x| + 2 x^2, packed."""
+    form = "abs.bf16x2 size, {1}; add.bf16x2 twice, {1}, {1}; fma.rn.bf16x2 {0}, twice, {1}, size;"
+    return _scope(".reg .b32 size, twice;", map(form.format, outputs[0], inputs[0]))
 
 
 @gluon.constexpr_function
@@ -186,14 +209,39 @@ def rename(outputs: Operands, inputs: Operands) -> str:
 
 
 @gluon.constexpr_function
+def _uniform(result: str) -> str:
+    """p as an integer. The vote changes nothing, but shows the assembler that a branch on it cannot diverge."""
+    return f"vote.sync.any.pred p, p, -1; selp.b32 {result}, 1, 0, p;"
+
+
+@gluon.constexpr_function
+def _in_any_thread(result: str) -> str:
+    return f"bar.red.or.pred p, 0, p; {_uniform(result)}"
+
+
+@gluon.constexpr_function
 def any_below(outputs: Operands, inputs: Operands) -> str:
     """Whether any thread holds a value below the limit in a packed tile. A barrier too."""
     ((found,),), (x, (limit,)) = outputs, inputs
     lines = [f"mov.b32 least, {x[0]};", *(f"min.bf16x2 least, least, {register};" for register in x[1:])]
     lines.append(f"cvt.rn.bf16x2.f32 limit, {limit}, {limit}; setp.lt.bf16x2 p|q, least, limit; or.pred p, p, q;")
-    # The vote changes nothing, but shows the assembler that a branch on the result cannot diverge.
-    lines.append(f"bar.red.or.pred p, 0, p; vote.sync.any.pred p, p, -1; selp.b32 {found}, 1, 0, p;")
-    return _scope(".reg .b32 least, limit; .reg .pred p, q;", lines)
+    return _scope(".reg .b32 least, limit; .reg .pred p, q;", [*lines, _in_any_thread(found)])
+
+
+@gluon.constexpr_function
+def any_row(outputs: Operands, inputs: Operands) -> str:
+    """Whether any thread holds a value other than 0 in a vector. A barrier too."""
+    ((found,),), ((upper, lower),) = outputs, inputs
+    return _scope(
+        ".reg .pred p;", [f"setp.ne.s32 p, {upper}, 0; setp.ne.or.s32 p, {lower}, 0, p;", _in_any_thread(found)]
+    )
+
+
+@gluon.constexpr_function
+def first_element() -> str:
+    """Whether a tile's first element has any bit set."""
+    lines = ["mad.lo.u32 at, $2, 8192, $1; ld.shared.u16 bits, [at]; setp.ne.u16 p, bits, 0;", _uniform("$0")]
+    return _scope(".reg .b32 at; .reg .b16 bits; .reg .pred p;", lines)
 
 
 @gluon.constexpr_function
@@ -227,7 +275,7 @@ def _by_one_thread(lines: Iterable[str]) -> str:
 
 @gluon.constexpr_function
 def copy(direction: str, tiles: gl.tuple_type, rank: int) -> tuple[str, str]:
-    """Start to "load", "store", "add" or "prefetch" a block of each descriptor, with the constraints.
+    """Start to "load", "store" or "prefetch" a block of each descriptor, with the constraints.
 
     A float32 block moves as two halves of 32 columns.
     """
@@ -237,20 +285,17 @@ def copy(direction: str, tiles: gl.tuple_type, rank: int) -> tuple[str, str]:
     lines = []
     if direction == "load":
         lines.append(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {8192 * sum(halves)};")
-    if direction == "add":  # to what earlier stores have written
-        lines.append("cp.async.bulk.wait_group 0;")
     for descriptor, index, parts in zip(descriptors, indices, halves, strict=True):
         block, form = f"[{descriptor}, {_vector(['column', *outer[::-1]])}]", f"async.bulk.tensor.{rank}d"
         instruction = {
             "load": f"{form}.shared::cluster.global.mbarrier::complete_tx::bytes [at], {block}, [{barrier}]",
             "store": f"{form}.global.shared::cta.bulk_group {block}, [at]",
-            "add": f"reduce.{form}.global.shared::cta.add.bulk_group {block}, [at]",
             "prefetch": f"async.bulk.prefetch.tensor.{rank}d.L2.global {block}",
         }[direction]
         for half in range(parts):
             lines.append(f"mad.lo.u32 at, {index}, {8192 * parts}, {memory}; add.u32 at, at, {8192 * half};")
             lines.append(f"add.u32 column, {column}, {32 * half}; cp.{instruction};")
-    if direction in ("store", "add"):
+    if direction == "store":
         lines.append("cp.async.bulk.commit_group;")
     return _by_one_thread(lines), ",".join("l" * count + "r" * (count + rank + 2))
 

@@ -25,8 +25,9 @@ from .copies import (
 )
 from .decay import chunk_decay, log_w_tiles, split
 from .levels import Blocks, Pair, gradients, join_chunk, scores
-from .packing import admit, carried, delete_masked, load_words, reader_columns, up_to, writer_columns
+from .packing import admit, carried, delete_masked, load_words, reader_columns, readers, up_to, writer_columns, writers
 from .relay import hand_over, take_over
+from .sealing import keep_rows, read_by_any
 from .tiles import (
     COLUMNS,
     ROWS,
@@ -115,16 +116,17 @@ def rwkv6_forward(
         p = up_to(scores(levels, shares, bonus, X, Y), row_index(), words)
         reclaim()
         put(X, reader_columns(queries, words))
-        put(S, state)
+        put(S, read_by_any(state, words))
         if len(outputs) > 1:
             put(P, p)
         publish()
         if len(outputs) > 1:
             store(arrays[5:], (S, P), saved_at)
-        state *= carried(chunk_decay(W), words)[:, None]
+        state = carried(state * chunk_decay(W)[:, None], words)
         mbarrier.wait(v_ready, chunk & 1)
         admit((V,), DTYPES[1], words)
-        y, state = done((more(p, V, start(tr(X), S)), more(writer_columns(keys, words), V, state)))
+        written = keep_rows(writers, V, Y, words)
+        y, state = done((more(p, V, start(tr(X), S)), more(writer_columns(keys, words), written, state)))
         send(out, out_at, holding(Out, DTYPES[1]), y)
 
     reclaim()
@@ -253,8 +255,8 @@ def rwkv6_summary(
         split(Wraw, W)
         queries, keys = join_chunk(Pair(X, X, W, M, False))[:2]
         adds = reader_columns(queries, words) if REVERSE else writer_columns(keys, words)
-        decay = carried(chunk_decay(W), words)
-        M, N = M * decay, done((more(adds, V, N * decay[:, None]),))[0]
+        decay, V = chunk_decay(W), keep_rows(readers if REVERSE else writers, V, V, words)
+        M, N = carried(M * decay, words), done((more(adds, V, carried(N * decay[:, None], words)),))[0]
 
     store_vector(maps_ptr, _state_tile(KEYS, VALUES) // VALUES, M)
     store_state(added_ptr, N, _state_tile(KEYS, VALUES), VALUES)

@@ -5,11 +5,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from .careful import AK, RB, RK, keep_low_parts, was_careful
 from .copies import addresses, chunk_at, fetch, fetch_all, load_state, new_barrier, reclaim, send, store_state
 from .decay import chunk_decay, is_harsh, log_w_tiles, split, start_running_sum
 from .packing import admit, carried, delete_masked, load_words, present
 from .relay import hand_over, take_over
-from .rwkv7_forward import harsh_operands, mild_operands
 from .rwkv7_gradients import (
     Keys,
     Values,
@@ -20,6 +20,8 @@ from .rwkv7_gradients import (
     start_scores,
     transposed,
 )
+from .rwkv7_operands import harsh_operands, mild_operands
+from .stash import allocate_stash
 from .tiles import (
     SIZE,
     allocate,
@@ -36,6 +38,7 @@ from .tiles import (
     tile,
     tiles,
     tr,
+    zeros,
 )
 
 
@@ -67,6 +70,7 @@ def rwkv7_backward(
     first, stop = take_over(relay_ptr, chunks, True)
     dstate = load_state(first_ptr if relay_ptr is None else last_ptr)
     memory, Entering = allocate(), allocate_vector()
+    allocate_stash()
     (Wraw, W), raw = log_w_tiles(memory, inputs[1].dtype, 0), tiles(memory, 5, 4, DTYPE)
     D, Spare, dX, R, K, A, B, V, U, dO, Inv, S = tiles(memory, 2, 12)
     dWout = tile(memory, 2, gl.float32) if Wraw.dtype == gl.float32 else holding(Spare, Wraw.dtype)
@@ -101,13 +105,15 @@ def rwkv7_backward(
             put(tr(dX), k_columns)
             put(tr(Spare), b_columns)
             publish()
+            careful = was_careful(Inv)
+            keep_low_parts(careful, (RK, RB, AK), (zeros(), zeros(), zeros()))  # dV can bear these in one part
             dstate = load_state(last_ptr) * carried(chunk_decay(W), words)[:, None]
             through = gl.sum(get(S) * dstate, 1)
-            dV = solve(values, 0, (load(dX),), (load(Spare),), (D,), (rb, rk, ak), i, words)
+            dV = solve(values, 0, (load(dX),), (load(Spare),), (D,), (rb, rk, ak), careful, i, words)
             dV, dstate = done((dV, start_dstate(dstate, r_columns, a_columns, values, 0, words)))
             store_state(last_ptr, dstate)
             send(dv, at, holding(Inv, DTYPE), dV)
-            dW = harsh_gradients(keys, values, through, outputs, at, i, words)
+            dW = harsh_gradients(keys, values, through, outputs, at, careful, i, words)
             dstate = load_state(last_ptr)
             fetch_all(fetches)
             dW = transposed(dW, dWout)
@@ -122,17 +128,21 @@ def rwkv7_backward(
             publish()
             _, k_packed, _, b_packed = operands
             found = done((start(b_packed, tr(R)), start(k_packed, tr(R)), start(k_packed, tr(A))))
-            scores = pack(found[0]), pack(found[1]), pack(found[2])
             dstate = carried(dstate, words)
             mbarrier.wait(values_ready, step & 1)
+            careful = was_careful(Inv)
+            keep_low_parts(careful, (RB, RK, AK), found)
+            scores = pack(found[0]), pack(found[1]), pack(found[2])
             admit((V, dO), DTYPE, words)
-            dV = solve(values, 0, (k_packed,), (b_packed,), (D,), scores, i, words)
+            dV = solve(values, 0, (k_packed,), (b_packed,), (D,), scores, careful, i, words)
             dV, dstate = done((dV, start_dstate(dstate, tr(R), tr(A), values, 0, words)))
             coming_scores = start_scores((V,), (dO,), (dX,))
             send(dv, at, holding(Inv, DTYPE), dV)
             Entering.store(gl.sum(get(S) * dstate, 1))
             both = key_sources + value_sources, key_tiles + value_tiles, earlier, None, chunk > first  # fewer spills
-            dW = mild_gradients(keys, values, dX, Entering, coming_scores, (both,), fetches, outputs, at, i, words)
+            dW = mild_gradients(
+                keys, values, dX, Entering, coming_scores, (both,), fetches, outputs, at, careful, i, words
+            )
         send(dlog_w, at, dWout, present(dW, words))
 
     reclaim()

@@ -10,62 +10,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..decay import LOG2E
+from .careful import AB, AK, RB, RK, fold, keep_low_parts, low, needs_care
 from .copies import addresses, chunk_at, fetch, load_state, new_barrier, reclaim, send, store, store_state
-from .decay import chunk_decay, get_parts, is_harsh, log_w_tiles, split, start_running_sum
-from .levels import Pair, join_chunk, scores
+from .decay import chunk_decay, is_harsh, log_w_tiles, split, start_running_sum
 from .packing import Words, admit, carried, delete_masked, load_words, readers, up_to, writer_columns
+from .parts import parts, put_all, put_parts, start_parts
 from .relay import hand_over, take_over
-from .tiles import (
-    ROWS,
-    SIZE,
-    allocate,
-    done,
-    either,
-    filled,
-    get,
-    holding,
-    load,
-    more,
-    pack,
-    product,
-    publish,
-    put,
-    row_index,
-    start,
-    tiles,
-    tr,
-)
+from .rwkv7_operands import fine_scores, harsh_operands, mild_operands
+from .sealing import seal
+from .stash import allocate_stash
+from .tiles import allocate, done, holding, load, more, product, publish, put, row_index, start, tiles, tr
 from .triangular import invert
-
-
-@gluon.jit
-def mild_operands(G: gl.tensor, W: gl.tuple, raw: gl.tuple) -> gl.tuple:
-    """R, K, A and B, packed, from the running sum of log_w."""
-    r, k, a, b = raw
-    G *= LOG2E
-    growth = gl.exp2(-G)
-    B, K = pack(get(b) * growth), pack(get(k) * growth)
-    return pack(get(r) * gl.exp2(G)), K, pack(get(a) * gl.exp2(G - get_parts(W) * LOG2E)), B
-
-
-@gluon.jit
-def harsh_pair(W: gl.tuple, raw: gl.tuple, is_r: gl.tensor, is_k: gl.tensor) -> Pair:
-    """r or a, with k or b."""
-    r, k, a, b = raw
-    return Pair(either(is_r, r, a), either(is_k, k, b), W, gl.full([SIZE], 1.0, gl.float32, ROWS), is_r)
-
-
-@gluon.jit
-def harsh_operands(W: gl.tuple, raw: gl.tuple, scratch: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
-    """The mirrored scores A B', R K', R B' and A K' from the FIRST on, and the transposes of R, B, A and K."""
-    found, operands = (filled(0), filled(0), filled(0), filled(0)), (filled(0), filled(0), filled(0), filled(0))
-    for n in tl.range(FIRST, 4, disable_licm=True):
-        pair = harsh_pair(W, raw, (n == 1) | (n == 2), n % 2 == 1)
-        queries, keys, levels, shares = join_chunk(pair)
-        P = scores(levels, shares, gl.sum(get(pair.R) * get(pair.K), 1), *scratch)
-        found, operands = found[1:] + (P,), operands[2:] + (queries, keys)
-    return found[FIRST:], operands
 
 
 @gluon.jit
@@ -91,6 +46,7 @@ def rwkv7_forward(
     first, stop = take_over(relay_ptr, chunks, False)
     state = load_state(first_ptr if relay_ptr is None else last_ptr)
     memory = allocate()
+    allocate_stash()
     Wraw, W = log_w_tiles(memory, inputs[1].dtype, 0)
     raw = tiles(memory, 2, 4, DTYPE)
     V, K, B, S, Inv, L, X, U = tiles(memory, 6, 8)
@@ -112,9 +68,13 @@ def rwkv7_forward(
         harsh = is_harsh(W)
         reclaim(1)
         put(S, state)
+        seal(W, raw[1:] + (holding(V, DTYPE),), (S,), raw[:1], v_ready, chunk & 1, words)
         if harsh:
             store_state(last_ptr, state)  # out of the way
             (ab, rk, rb, ak), operands = harsh_operands(W, raw, (B, K), 0)
+            careful = needs_care(up_to(ab, i - 1, words))
+            if careful:
+                ab, rk, rb, ak = fine_scores((W,), (raw,), (B, K))
             reclaim()
             put_causal((L, X), (ab, ak), i - 1, words)
             put_causal((U, Inv), (rb, rk), i, words)
@@ -133,19 +93,36 @@ def rwkv7_forward(
             publish()
             fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
             reclaim()
-            put_causal((L, X), done((start(A, tr(B)), start(A, tr(K)))), i - 1, words)
-            put_causal((U, Inv), done((start(R, tr(B)), start(R, tr(K)))), i, words)
+            a_scores = done((start(A, tr(B)), start(A, tr(K))))
+            put_causal((L, X), a_scores, i - 1, words)
+            careful = needs_care(load(L))
+            keep_low_parts(careful, (AB, AK), a_scores)
+            r_scores = done((start(R, tr(B)), start(R, tr(K))))
+            put_causal((U, Inv), r_scores, i, words)
+            keep_low_parts(careful, (RB, RK), r_scores)
         publish()
-        state *= carried(gl.where(harsh, decay, 1.0), words)[:, None]
+        state = carried(state * gl.where(harsh, decay, 1.0)[:, None], words)
 
         mbarrier.wait(v_ready, chunk & 1)
         admit((V,), DTYPE, words)
         x, y = more(X, V, start(readers(A, words), S)), more(Inv, V, start(readers(R, words), S))
         x, y, state = done((x, y, more(writer_columns(tr(K), words), V, state)))
-        put(X, x)
         rb = load(U)
-        put(U, product(invert(L, Inv, i), X))
-        publish()
+        if careful:  # K and V are dead, and take low parts
+            x, y = done((more(up_to(low(AK), i - 1, words), V, x), more(up_to(low(RK), i, words), V, y)))
+            put(K, up_to(low(AB), i - 1, words))
+            put_all((U, X), parts(x, 2))
+            inverse = invert((L, K), (Inv, V), i)
+            fold(Inv, inverse, i)
+            put_parts((U, X), done((start_parts(inverse, (U, X)),))[0])
+            y = more(up_to(low(RB), i, words), U, more(rb, X, y))
+            y, state = done((y, more(writer_columns(tr(B), words), X, state)))
+        else:
+            put(X, x)
+            (high,) = invert((L,), (Inv,), i)
+            put(Inv, high)
+            put(U, product(high, X))
+            publish()
         y, state = more(rb, U, y), more(writer_columns(tr(B), words), U, state)
         if len(outputs) > 1:
             store(arrays[7:], (S, Inv, U), at)

@@ -10,11 +10,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..decay import LOG2E
-from .copies import add, fetch_all, prefetch_all, reclaim, send, store
-from .decay import put_parts, start_running_sum
+from .careful import AK, RB, RK, low, unfolded_transpose
+from .copies import fetch_all, prefetch_all, reclaim, send, store
+from .decay import start_running_sum
 from .levels import Blocks, gradients, join_chunk
 from .packing import Words, each, on_from, reader_columns, readers, up_to, writer_columns, writers
-from .rwkv7_forward import harsh_pair
+from .parts import low_part, put_parts, start_parts
+from .rwkv7_operands import harsh_pair
+from .stash import stash, stashed
 from .tiles import (
     COLUMNS,
     TWO_ONES,
@@ -28,6 +31,7 @@ from .tiles import (
     load,
     more,
     now,
+    pack,
     publish,
     put,
     start,
@@ -70,6 +74,7 @@ def solve(
     B: gl.tuple,
     D: gl.tuple,
     scores: gl.tuple,
+    careful: gl.tensor,
     i: gl.tensor,
     words: Words | None,
 ) -> gl.tensor:
@@ -80,11 +85,19 @@ def solve(
     rb, rk, ak = scores
     dU = more(on_from(rb, i, words), v.dO[N], start_sum(each(writers, B, words), D))
     dV = more(on_from(rk, i, words), v.dO[N], start_sum(each(writers, K, words), D))
-    put(v.Spare, done((dU,), len(D) + 1)[0])
-    publish()
-    dX, dV = done((start(tr(v.Inv), v.Spare), dV))
-    put(v.dX[N], dX)
-    publish()
+    if careful:
+        dU, dV = done((more(on_from(low(RB), i, words), v.dO[N], dU), more(on_from(low(RK), i, words), v.dO[N], dV)))
+        both = v.dX[N], v.Spare
+        put_parts(both, dU)
+        put_parts(both, done((start_parts(unfolded_transpose(v.Inv, i), both),))[0])
+        dV = more(on_from(low(AK), i + 1, words), v.dX[N], more(on_from(ak, i + 1, words), v.Spare, dV))
+        (dV,) = done((dV,))
+    else:
+        put(v.Spare, done((dU,), len(D) + 1)[0])
+        publish()
+        dX, dV = done((start(tr(v.Inv), v.Spare), dV))
+        put(v.dX[N], dX)
+        publish()
     return more(on_from(ak, i + 1, words), v.dX[N], dV)
 
 
@@ -102,19 +115,29 @@ def start_scores(y: gl.tuple, p1: gl.tuple, p2: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _start_key_gradient(k: Keys, y: gl.tuple, scores: gl.tuple, i: gl.tensor, words: Words | None) -> gl.tensor:
+def _start_key_gradient(
+    k: Keys, y: gl.tuple, scores: gl.tuple, careful: gl.tensor, i: gl.tensor, words: Words | None
+) -> gl.tensor:
     """dK from y = V, or dB from y = U, and the scores y dO' and y dX'."""
-    m1, m2 = done(scores)
+    (m1, m2), total = done(scores), zeros()
+    if careful:
+        total = start(on_from(low_part(m1), i, words), k.R)
+        (total,) = done((more(on_from(low_part(m2), i + 1, words), k.A, total),))
     m1, m2 = on_from(m1, i, words), on_from(m2, i + 1, words)
-    return more(m2, k.A, more(m1, k.R, start_sum(each(writers, y, words), k.D, True)))
+    return more(m2, k.A, more(m1, k.R, start_sum(each(writers, y, words), k.D, True, total)))
 
 
 @gluon.jit
-def _start_query_gradient(k: Keys, y: gl.tuple, scores: gl.tuple, last: gl.tensor, words: Words | None) -> gl.tensor:
+def _start_query_gradient(
+    k: Keys, y: gl.tuple, scores: gl.tuple, careful: gl.tensor, last: gl.tensor, words: Words | None
+) -> gl.tensor:
     """dR from y = dO, or dA from y = dX, and the scores y V' and y U'."""
-    m1, m2 = done(scores)
+    (m1, m2), total = done(scores), zeros()
+    if careful:
+        total = start(up_to(low_part(m1), last, words), k.K)
+        (total,) = done((more(up_to(low_part(m2), last, words), k.B, total),))
     m1, m2 = up_to(m1, last, words), up_to(m2, last, words)
-    return more(m2, k.B, more(m1, k.K, start_sum(each(readers, y, words), k.S, True)))
+    return more(m2, k.B, more(m1, k.K, start_sum(each(readers, y, words), k.S, True, total)))
 
 
 @gluon.jit
@@ -128,6 +151,7 @@ def mild_gradients(
     fetches: gl.tuple,  # to start once the inputs have been read
     outputs: gl.tuple,
     at: gl.tuple,
+    careful: gl.tensor,
     i: gl.tensor,
     words: Words | None,
 ) -> gl.tensor:
@@ -137,25 +161,25 @@ def mild_gradients(
     """
     DTYPE: gl.constexpr = k.raw[0].dtype
     dr, _, dk, _, da, db = outputs
-    dK = _start_key_gradient(k, v.V, coming_scores, i, words)
+    dK = _start_key_gradient(k, v.V, coming_scores, careful, i, words)
     dK, G = done((dK, start_running_sum(i, k.W)))  # G is recomputed, to save 32 registers
     coming_scores = start_scores(v.U, v.dO, v.dX)
     growth = gl.exp2(G * -LOG2E)
     dG = now(get(k.K) * dK)
     send(dk, at, holding(v.Spare, DTYPE), dK * growth)
     prefetch_all(prefetches)  # they must last in the cache until the fetch: prefetching any earlier measured slower
-    dB = done((_start_key_gradient(k, v.U, coming_scores, i, words),))[0]
+    dB = done((_start_key_gradient(k, v.U, coming_scores, careful, i, words),))[0]
     coming_scores = start_scores(v.dO, v.V, v.U)
     dG = now(dG + get(k.B) * dB)
     send(db, at, holding(k.D[0], DTYPE), dB * growth)
-    dR = _start_query_gradient(k, v.dO, coming_scores, i, words)
+    dR = _start_query_gradient(k, v.dO, coming_scores, careful, i, words)
     dR, G = done((dR, start_running_sum(i, k.W)))
     G *= LOG2E
     dG = now(dG - get(k.R) * dR)
     reclaim(1)
     send(dr, at, holding(v.Spare, DTYPE), dR * gl.exp2(G))
     coming_scores = start_scores(v.dX, v.V, v.U)
-    dA = _start_query_gradient(k, v.dX, coming_scores, i - 1, words)
+    dA = _start_query_gradient(k, v.dX, coming_scores, careful, i - 1, words)
     dA, G = done((dA, start_running_sum(i - 1, k.W)))
     a_packed = load(k.A)
     fetch_all(fetches)
@@ -180,7 +204,14 @@ def _either(first: gl.tensor, x: gl.tuple, y: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def harsh_gradients(
-    k: Keys, v: Values, through: gl.tensor, outputs: gl.tuple, at: gl.tuple, i: gl.tensor, words: Words | None
+    k: Keys,
+    v: Values,
+    through: gl.tensor,
+    outputs: gl.tuple,
+    at: gl.tuple,
+    careful: gl.tensor,
+    i: gl.tensor,
+    words: Words | None,
 ) -> gl.tensor:
     """Send dr, dk, da and db from the raw tiles, and return dlog_w, transposed.
 
@@ -188,13 +219,18 @@ def harsh_gradients(
     """
     (dr, _, dk, _, da, db), dW = outputs, through[:, None] + zeros()
     staging = holding(v.Inv, k.raw[0].dtype), holding(v.Spare, k.raw[0].dtype)
-    # The pairs r k and a b take the states' terms. The pairs r b and a k add to what those have sent.
-    for n in tl.range(4, disable_licm=True):
-        is_r, is_k = n % 2 == 0, n % 3 == 0
+    # The pairs r k and a b take the states' terms, and r b and a k follow. A careful chunk then takes all four again,
+    # for the scores' low parts. The terms cancel, so each gradient's sum waits in the stash in float32.
+    steps = gl.where(careful, 8, 4)
+    for n in tl.range(steps, disable_licm=True):
+        is_r, is_k = n % 2 == 0, n % 4 % 3 == 0
         pair, y, z = harsh_pair(k.W, k.raw, is_r, is_k), _either(is_r, v.dO, v.dX), _either(is_k, v.V, v.U)
         levels = join_chunk(pair)[2]
         reclaim()
-        put(v.Spare, up_to(done((start_sum(y, z, True),))[0], i - n % 2, words))
+        (dP,) = done((start_sum(y, z, True),))
+        if n >= 4:
+            dP -= unpack(pack(dP))
+        put(v.Spare, up_to(dP, i - n % 2, words))
         publish()
         dqueries, dkeys = zeros(), zeros()
         if n < 2:
@@ -202,15 +238,18 @@ def harsh_gradients(
         whole = Blocks(reader_columns(dqueries, words), writer_columns(dkeys, words), zeros())
         dqueries, dkeys, share = gradients(pair, levels, whole, v.Spare)[:3]
         dW += share
-        gl.barrier()
-        put(tr(staging[0]), dqueries)
-        put(tr(staging[1]), dkeys)
-        publish()
-        targets = gl.where(is_r, dr, da), gl.where(is_k, dk, db)
-        if n < 2:
-            store(targets, staging, at)
+        query_slot, key_slot = n % 2, gl.where(is_k, 2, 3)
+        if n >= 2:
+            dqueries, dkeys = dqueries + stashed(query_slot, False), dkeys + stashed(key_slot, False)
+        if n < steps - 2:
+            stash(query_slot, dqueries)
+            stash(key_slot, dkeys)
         else:
-            add(targets, staging, at)
+            gl.barrier()
+            put(tr(staging[0]), dqueries)
+            put(tr(staging[1]), dkeys)
+            publish()
+            store((gl.where(is_r, dr, da), gl.where(is_k, dk, db)), staging, at)
     reclaim()
     return dW
 

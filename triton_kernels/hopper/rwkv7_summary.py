@@ -14,10 +14,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..stretches import stretch
+from .careful import AB, AK, RB, keep_low_parts, low, needs_care
 from .columns import column_index
 from .copies import addresses, chunk_at, fetch, load_state, new_barrier, store_state
 from .decay import chunk_decay, is_harsh, log_w_tiles, split, start_running_sum
 from .packing import (
+    Words,
     admit,
     carried,
     delete_masked,
@@ -29,9 +31,68 @@ from .packing import (
     writer_columns,
     writers,
 )
-from .rwkv7_forward import harsh_operands, mild_operands
-from .tiles import SIZE, allocate, done, load, more, pack, publish, put, row_index, start, tiles, tr, zeros
+from .parts import parts, put_all, start_parts
+from .rwkv7_operands import fine_scores, harsh_operands, mild_operands
+from .sealing import seal
+from .stash import allocate_stash
+from .tiles import (
+    SIZE,
+    Operand,
+    Tile,
+    allocate,
+    done,
+    holding,
+    load,
+    more,
+    pack,
+    publish,
+    put,
+    row_index,
+    start,
+    start_sum,
+    tiles,
+    tr,
+    zeros,
+)
 from .triangular import invert
+
+
+@gluon.jit
+def _masked(x: gl.tensor, reverse: gl.tensor, own: gl.tensor, i: gl.tensor, words: Words | None) -> gl.tensor:
+    """Scores with the earlier tokens. In reverse, with the later ones and, if `own`, with the token itself."""
+    if reverse:
+        masked = on_from(x, i + 1 - own, words)
+    else:
+        masked = up_to(x, i - 1, words)
+    return masked
+
+
+@gluon.jit
+def _put_coupling(L: Tile, coupling: gl.tensor, reverse: gl.tensor, i: gl.tensor, words: Words | None) -> None:
+    """As a lower triangle."""
+    if reverse:
+        put(tr(L), on_from(coupling, i + 1, words))
+    else:
+        put(L, up_to(coupling, i - 1, words))
+    publish()
+
+
+@gluon.jit
+def _solve_and_write(
+    states: gl.tuple, x: gl.tuple, writes: Operand, L: gl.tuple, Inv: gl.tuple, U: gl.tuple, reverse: gl.tensor
+) -> gl.tuple:
+    """M and N, plus what is written back of Inv x. L, Inv and each one's U have a tile for each part."""
+    (M, N), (UM, UN) = states, U
+    put_all(UM + UN, parts(x[0], len(L)) + parts(x[1], len(L)))
+    inverse = invert(L, Inv, row_index())
+    if reverse:
+        put_all(Inv, inverse)
+        publish()
+        inverse = [load(tr(part)) for part in Inv]
+    um, un = done((start_parts(inverse, UM), start_parts(inverse, UN)))
+    put_all(UM + UN, parts(um, len(L)) + parts(un, len(L)))
+    publish()
+    return done((start_sum((writes,) * len(L), UM, False, M), start_sum((writes,) * len(L), UN, False, N)))
 
 
 @gluon.jit
@@ -45,12 +106,13 @@ def rwkv7_summary(
     H: gl.constexpr,
 ) -> None:
     arrays, memory = addresses(inputs, "rwkv7_summary"), allocate()
+    allocate_stash()
     Wraw, W = log_w_tiles(memory, inputs[0].dtype, 0)
     (x, a, b), (V, Adds, Writes, L, Inv, SM, SN, UM, UN) = tiles(memory, 2, 3, inputs[1].dtype), tiles(memory, 5, 9)
     key_tiles, raw, keys_ready, v_ready = (Wraw, x, a, b), (x, x, a, b), new_barrier(), new_barrier()
     first, stop = stretch(chunks, SIZE)
     reverse, direction = advance < 0, advance // SIZE
-    begin = gl.where(reverse, stop - 1, first)
+    begin, slot = gl.where(reverse, stop - 1, first), gl.where(reverse, RB, AK)
     fetch(arrays[:4], key_tiles, chunk_at(begin, H), keys_ready, True)
     if packing_ptr is not None:
         coming = load_words(packing_ptr, begin, chunks, H)
@@ -65,20 +127,26 @@ def rwkv7_summary(
         mbarrier.wait(keys_ready, step & 1)
         delete_masked(key_tiles, words)
         split(Wraw, W)
-        harsh, decay = is_harsh(W), chunk_decay(W)
+        harsh = is_harsh(W)
         if reverse & ~harsh:
-            M, N = M * decay[:, None], N * decay[:, None]
+            M, N = M * chunk_decay(W)[:, None], N * chunk_decay(W)[:, None]
         put(SM, M)
         put(SN, N)
+        if ~reverse:
+            seal(W, (x, a, b, holding(V, inputs[1].dtype)), (SM, SN), (), v_ready, step & 1, words)
+        decay = chunk_decay(W)
         if harsh:
             store_state(maps_ptr, M)  # out of the way
             store_state(added_ptr, N)
-            (coupling, _, rb, ak), (R, B, A, K) = harsh_operands(W, raw, (UM, UN), 0)
+            scores, (R, B, A, K) = harsh_operands(W, raw, (UM, UN), 0)
+            careful = needs_care(up_to(scores[AB], i - 1, words))
+            if careful:
+                scores = fine_scores((W,), (raw,), (UM, UN))
             put(tr(UM), gl.where(reverse, B, A))
             put(tr(Writes), gl.where(reverse, A, B))
             put(tr(Adds), gl.where(reverse, R, K))
             publish()
-            reads, score = load(UM), gl.where(reverse, rb, ak)
+            reads, coupling, score = load(UM), scores[AB], gl.where(reverse, scores[RB], scores[AK])
             fetch(arrays[:4], key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
             M, N = load_state(maps_ptr) * decay[:, None], load_state(added_ptr) * decay[:, None]
         else:
@@ -90,31 +158,27 @@ def rwkv7_summary(
             reads = gl.where(reverse, B, A)
             found = done((start(reads, tr(Writes)), start(reads, tr(Adds))))
             coupling, score = pack(found[0]), pack(found[1])
+            careful = needs_care(_masked(coupling, reverse, 0, i, words))
+            keep_low_parts(careful, (AB, slot), found)
+        _put_coupling(L, coupling, reverse, i, words)
+        score = _masked(score, reverse, 1, i, words)
         if reverse:
-            put(tr(L), on_from(coupling, i + 1, words))
-            reads, score = writers(reads, words), on_from(score, i, words)
+            reads = writers(reads, words)
             adds, writes = reader_columns(tr(Adds), words), reader_columns(tr(Writes), words)
         else:
-            put(L, up_to(coupling, i - 1, words))
-            reads, score = readers(reads, words), up_to(score, i - 1, words)
+            reads = readers(reads, words)
             adds, writes = writer_columns(tr(Adds), words), writer_columns(tr(Writes), words)
-        publish()
 
         mbarrier.wait(v_ready, step & 1)
         admit((V,), inputs[1].dtype, words)
         M, N = carried(M, words), carried(N, words)
         um, un, N = done((start(reads, SM), more(score, V, start(reads, SN)), more(adds, V, N)))
-        put(UM, um)
-        put(UN, un)
-        inverse = invert(L, Inv, i)
-        if reverse:
-            publish()
-            inverse = load(tr(Inv))
-        um, un = done((start(inverse, UM), start(inverse, UN)))
-        put(UM, um)
-        put(UN, un)
-        publish()
-        M, N = done((more(writes, UM, M), more(writes, UN, N)))
+        if careful:  # Adds, V, SM and SN are dead, and take low parts
+            (un,) = done((more(_masked(low(slot), reverse, 1, i, words), V, un),))
+            _put_coupling(Adds, low(AB), reverse, i, words)
+            M, N = _solve_and_write((M, N), (um, un), writes, (L, Adds), (Inv, V), ((UM, SM), (UN, SN)), reverse)
+        else:
+            M, N = _solve_and_write((M, N), (um, un), writes, (L,), (Inv,), ((UM,), (UN,)), reverse)
         if ~reverse & ~harsh:
             M, N = M * decay[:, None], N * decay[:, None]
 

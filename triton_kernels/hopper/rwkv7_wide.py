@@ -14,8 +14,9 @@ from . import ptx
 from .copies import chunk_at, fetch
 from .decay import is_harsh, log_w_tiles, split
 from .packing import Words, delete_masked
-from .rwkv7_forward import harsh_operands
-from .tiles import SIZE, THREADS, get, pack, put, registers, tiles, tr, unpack
+from .parts import put_all
+from .rwkv7_operands import harsh_operands
+from .tiles import SIZE, THREADS, get, pack, registers, tiles, tr, unpack
 
 
 @gluon.jit
@@ -45,12 +46,6 @@ def store_rows(state_ptr: gl.tensor, j: gl.tensor, state: gl.tuple) -> None:
 @gluon.jit
 def scaled(state: gl.tuple, factor: gl.tensor) -> gl.tuple:
     return state[0] * factor[:, None], state[1] * factor[:, None]
-
-
-@gluon.jit
-def put_all(targets: gl.tuple, x: gl.tuple) -> None:
-    for n in gl.static_range(len(targets)):
-        put(targets[n], x[n])
 
 
 @gluon.jit

@@ -5,11 +5,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from .careful import AK, RB, RK, keep_low_parts, was_careful
 from .copies import addresses, chunk_at, fetch, fetch_all, new_barrier, reclaim, send
 from .decay import chunk_decay, start_running_sum
 from .packing import admit, carried, delete_masked, load_words, present
+from .parts import put_all
 from .relay import hand_over, take_over
-from .rwkv7_forward import mild_operands
 from .rwkv7_gradients import (
     Keys,
     Values,
@@ -20,7 +21,9 @@ from .rwkv7_gradients import (
     start_scores,
     transposed,
 )
-from .rwkv7_wide import fetch_keys, input_tiles, load_rows, prepare, put_all, put_harsh, scaled, store_rows
+from .rwkv7_operands import mild_operands
+from .rwkv7_wide import fetch_keys, input_tiles, load_rows, prepare, put_harsh, scaled, store_rows
+from .stash import allocate_stash
 from .tiles import (
     ROWS,
     SIZE,
@@ -38,6 +41,7 @@ from .tiles import (
     tile,
     tiles,
     tr,
+    zeros,
 )
 
 
@@ -103,14 +107,15 @@ def rwkv7_wide_backward(
     outputs, dlog_w, dv = arrays[10:], arrays[11], arrays[13]
     first, stop = take_over(relay_ptr, chunks, True)
     memory, Entering = allocate(2 * TILES), allocate_vector()
-    low, high, (Inv, Spare) = _keys(memory, DTYPES, 0), _keys(memory, DTYPES, 1), tiles(memory, 26, 2)
-    R, K, A, B = (low.R, high.R), (low.K, high.K), (low.A, high.A), (low.B, high.B)
+    allocate_stash()
+    lower, upper, (Inv, Spare) = _keys(memory, DTYPES, 0), _keys(memory, DTYPES, 1), tiles(memory, 26, 2)
+    R, K, A, B = (lower.R, upper.R), (lower.K, upper.K), (lower.A, upper.A), (lower.B, upper.B)
     values = Values(tiles(memory, 18, 2), tiles(memory, 20, 2), tiles(memory, 22, 2), tiles(memory, 24, 2), Inv, Spare)
     keys_ready, values_ready, state_ready, raw_ready = new_barrier(2), new_barrier(2), new_barrier(2), new_barrier()
     key_sources, value_sources = (log_w, r, k, a, b), (v, dout, us, invs)
     fetch_keys(key_sources, memory, DTYPES, stop - 1, H, keys_ready, True)
     fetch_all(_value_fetches(value_sources, values, stop - 1, H, values_ready, True))
-    fetch_all(_state_fetches(states, low.S, stop - 1, H, 0, state_ready, True))
+    fetch_all(_state_fetches(states, lower.S, stop - 1, H, 0, state_ready, True))
     if packing_ptr is not None:
         coming = load_words(packing_ptr, stop - 1, chunks, H)
 
@@ -130,6 +135,9 @@ def rwkv7_wide_backward(
                 scores = put_harsh(j, block.W, block.raw, targets, block.D, values.dX + (Spare,))
                 put_all(block.D, load_rows(last_ptr, j))
             publish()
+            mbarrier.wait(values_ready, step & 1)
+            careful = was_careful(Inv)
+            keep_low_parts(careful, (RK, RB, AK), (zeros(), zeros(), zeros()))
         else:
             for j in tl.range(2, disable_licm=True):
                 block, dstate = _keys(memory, DTYPES, j), load_rows(last_ptr, j)
@@ -138,13 +146,15 @@ def rwkv7_wide_backward(
                 put_all(block.D, scaled(dstate, chunk_decay(block.W)))
             publish()
             found = done((start_sum(K, R, True), start_sum(B, R, True), start_sum(K, A, True)))
-            scores = pack(found[0]), pack(found[1]), pack(found[2])
+            mbarrier.wait(values_ready, step & 1)
+            careful = was_careful(Inv)
+            keep_low_parts(careful, (RK, RB, AK), found)
+            scores = [pack(x) for x in found]
         rk, rb, ak = scores
 
-        mbarrier.wait(values_ready, step & 1)
         admit(values.V + values.dO, DTYPES[1], words)
         for n in gl.static_range(2):
-            dV = done((solve(values, n, K, B, (low.D[n], high.D[n]), (rb, rk, ak), i, words),))[0]
+            dV = done((solve(values, n, K, B, (lower.D[n], upper.D[n]), (rb, rk, ak), careful, i, words),))[0]
             send(dv, chunk_at(chunk, H, n), holding((Spare, Inv)[n], DTYPES[1]), dV)
             if n == 0:
                 reclaim()
@@ -178,14 +188,14 @@ def rwkv7_wide_backward(
                 fetch(key_sources[1:], keys.raw, at, raw_ready, True)
                 mbarrier.wait(raw_ready, j)
                 delete_masked(keys.raw, words)
-                dW = harsh_gradients(keys, values, through, outputs, at, i, words)
+                dW = harsh_gradients(keys, values, through, outputs, at, careful, i, words)
                 fetch_all(fetches)
                 send(dlog_w, at, dWout, present(transposed(dW, dWout), words))
             else:
                 Entering.store(_inner(keys.S, dstate))
                 coming_scores = start_scores(values.V, values.dO, values.dX)
                 dW = mild_gradients(
-                    keys, values, keys.D[1], Entering, coming_scores, fetches, fetches, outputs, at, i, words
+                    keys, values, keys.D[1], Entering, coming_scores, fetches, fetches, outputs, at, careful, i, words
                 )
                 reclaim()
                 send(dlog_w, at, dWout, present(dW, words))

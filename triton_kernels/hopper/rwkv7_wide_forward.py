@@ -5,14 +5,19 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from .careful import AB, AK, RB, RK, fold, keep_low_parts, low, needs_care
 from .copies import addresses, chunk_at, fetch, new_barrier, reclaim, send, store
 from .decay import chunk_decay, start_running_sum
 from .packing import Words, admit, carried, each, load_words, readers, up_to, writer_columns
+from .parts import low_part, put_all, put_parts, start_parts
 from .relay import hand_over, take_over
-from .rwkv7_forward import mild_operands
-from .rwkv7_wide import fetch_keys, input_tiles, load_rows, prepare, put_all, put_harsh, scaled, store_rows
+from .rwkv7_operands import fine_scores, mild_operands
+from .rwkv7_wide import fetch_keys, input_tiles, load_rows, prepare, put_harsh, scaled, store_rows
+from .sealing import seal
+from .stash import allocate_stash, stash
 from .tiles import (
     TILES,
+    Operand,
     Tile,
     allocate,
     done,
@@ -41,6 +46,28 @@ def _start_state(state: gl.tuple, K: Tile, B: Tile, V: gl.tuple, U: gl.tuple, wo
 
 
 @gluon.jit
+def _with_products(totals: gl.tuple, x: Operand, y: gl.tuple) -> gl.tuple:
+    """totals + x y, for each block of V."""
+    return done((more(x, y[0], totals[0]), more(x, y[1], totals[1])))
+
+
+@gluon.jit
+def _solve_carefully(
+    x: gl.tuple, L: Tile, Inv: Tile, V: gl.tuple, scratch: gl.tuple, i: gl.tensor, words: Words | None
+) -> gl.tuple:
+    """U, whose low parts take the slots of A B' and A K'."""
+    x, u = _with_products(x, up_to(low(AK), i - 1, words), V), ()
+    put(scratch[0], up_to(low(AB), i - 1, words))
+    inverse = invert((L, scratch[0]), (Inv, scratch[1]), i)
+    fold(Inv, inverse, i)
+    for n in gl.static_range(2):
+        put_parts(scratch, x[n])
+        u += done((start_parts(inverse, scratch),))
+        stash((AB, AK)[n], low_part(u[n]))
+    return u
+
+
+@gluon.jit
 def rwkv7_wide_forward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     outputs: gl.tuple,  # descriptors of the output, and of each chunk's S, Inv and U
@@ -56,7 +83,10 @@ def rwkv7_wide_forward(
     memory, keys_ready, v_ready = allocate(2 * TILES), new_barrier(2), new_barrier(2)
     operands, S, V, (L, Inv) = tiles(memory, 12, 8), tiles(memory, 20, 4), tiles(memory, 24, 2), tiles(memory, 26, 2)
     R, K, A, B = operands[0::4], operands[1::4], operands[2::4], operands[3::4]
-    U = A  # and X before it
+    U, LowU = A, (L, Inv)  # U holds X before that
+    allocate_stash()
+    blocks = input_tiles(memory, DTYPES, 0), input_tiles(memory, DTYPES, 1)
+    raw, W = [arrived[1:] for arrived, _ in blocks], [W for _, W in blocks]
     fetch_keys((log_w, r, k, a, b), memory, DTYPES, first, H, keys_ready, True)
     put_all(S, load_rows(last_ptr, 0) + load_rows(last_ptr, 1))
     if packing_ptr is not None:
@@ -70,7 +100,9 @@ def rwkv7_wide_forward(
             words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H)
         mbarrier.wait(keys_ready, chunk & 1)
         harsh = prepare(memory, DTYPES, words)
-        decays = chunk_decay(input_tiles(memory, DTYPES, 0)[1]), chunk_decay(input_tiles(memory, DTYPES, 1)[1])
+        values = holding(V[0], DTYPES[1]), holding(V[1], DTYPES[1])
+        seal(W[0] + W[1], raw[0][1:] + raw[1][1:] + values, S, (raw[0][0],), v_ready, chunk & 1, words)
+        decays = chunk_decay(W[0]), chunk_decay(W[1])
         reclaim()
         for n in gl.static_range(4):
             store((states,), (S[n],), chunk_at(chunk, H, n))
@@ -78,17 +110,22 @@ def rwkv7_wide_forward(
         scores = filled(0), filled(0), filled(0), filled(0)
         if harsh:
             for j in tl.range(2, disable_licm=True):
-                (arrived, W), targets = input_tiles(memory, DTYPES, j), tiles(memory, 12 + 4 * j, 4)
-                scores = put_harsh(j, W, arrived[1:], targets, (L, Inv), operands[4:])
+                (arrived, own_W), targets = input_tiles(memory, DTYPES, j), tiles(memory, 12 + 4 * j, 4)
+                scores = put_harsh(j, own_W, arrived[1:], targets, (L, Inv), operands[4:])
+            careful = needs_care(up_to(scores[AB], i - 1, words))
+            if careful:
+                scores = fine_scores(W, raw, (L, Inv))
             fetch_keys((log_w, r, k, a, b), memory, DTYPES, chunk + 1, H, keys_ready, chunk + 1 < stop)
         else:
             for j in tl.range(2, disable_licm=True):
-                arrived, W = input_tiles(memory, DTYPES, j)
-                G = done((start_running_sum(i, W),))[0]
-                put_all(tiles(memory, 12 + 4 * j, 4), mild_operands(G, W, arrived[1:]))
+                arrived, own_W = input_tiles(memory, DTYPES, j)
+                G = done((start_running_sum(i, own_W),))[0]
+                put_all(tiles(memory, 12 + 4 * j, 4), mild_operands(G, own_W, arrived[1:]))
             fetch_keys((log_w, r, k, a, b), memory, DTYPES, chunk + 1, H, keys_ready, chunk + 1 < stop)
             found = done((start_sum(A, B, True), start_sum(R, K, True), start_sum(R, B, True), start_sum(A, K, True)))
-            scores = pack(found[0]), pack(found[1]), pack(found[2]), pack(found[3])
+            careful = needs_care(up_to(found[AB], i - 1, words))
+            keep_low_parts(careful, (AB, RK, RB, AK), found)
+            scores = [pack(x) for x in found]
         ab, rk, rb, ak = scores
 
         mbarrier.wait(v_ready, chunk & 1)
@@ -96,11 +133,16 @@ def rwkv7_wide_forward(
         ak, reading = up_to(ak, i - 1, words), each(readers, A, words)
         x = more(ak, V[0], start_sum(reading, S[0::2])), more(ak, V[1], start_sum(reading, S[1::2]))
         put(L, up_to(ab, i - 1, words))
-        put_all(U, done(x))
-        inverse = invert(L, Inv, i)
-        u = start(inverse, U[0]), start(inverse, U[1])
+        x = done(x)
+        if careful:
+            u = _solve_carefully(x, L, Inv, V, U, i, words)
+        else:
+            put_all(U, x)
+            (inverse,) = invert((L,), (Inv,), i)
+            put(Inv, inverse)
+            u = done((start(inverse, U[0]), start(inverse, U[1])))
         state = load_rows(last_ptr, 0)
-        put_all(U, done(u))
+        put_all(U, u)
         reclaim()
         publish()
         store((invs, us), (Inv, U[0]), chunk_at(chunk, H, 0))
@@ -110,15 +152,24 @@ def rwkv7_wide_forward(
         for n in gl.static_range(2):
             y += (more(rb, U[n], more(rk, V[n], start_sum(reading, S[n::2]))),)
         y = done(y)
+        if careful:
+            reclaim()
+            put_all(LowU, (low(AB), low(AK)))
+            publish()
+            y = _with_products(_with_products(y, up_to(low(RK), i, words), V), up_to(low(RB), i, words), U)
+            y = _with_products(y, rb, LowU)
         for n in gl.static_range(2):
             send(out, chunk_at(chunk, H, n), holding(R[n], DTYPES[1]), y[n])
 
         for block in gl.static_range(2):
-            before, after = carried(gl.where(harsh, decays[block], 1.0), words), gl.where(harsh, 1.0, decays[block])
-            updated = _start_state(scaled(state, before), K[block], B[block], V, U, words)
+            before, after = gl.where(harsh, decays[block], 1.0), gl.where(harsh, 1.0, decays[block])
+            updated = _start_state(each(carried, scaled(state, before), words), K[block], B[block], V, U, words)
             if block == 0:
                 state = load_rows(last_ptr, 1)
-            updated = scaled(done(updated), after)
+            updated = done(updated)
+            if careful:
+                updated = _with_products(updated, writer_columns(tr(B[block]), words), LowU)
+            updated = scaled(updated, after)
             store_rows(last_ptr, block, updated)
             put_all(S[2 * block : 2 * block + 2], updated)
 

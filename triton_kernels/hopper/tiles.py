@@ -224,11 +224,10 @@ def more(x: Operand, y: Tile, total: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def start_sum(x: gl.tuple, y: gl.tuple, TRANSPOSED: gl.constexpr = False) -> gl.tensor:
-    """The sum of each x_n y_n, or x_n y_n': a product over several tiles' width. It counts as that many products."""
-    total = start(x[0], tr(y[0]) if TRANSPOSED else y[0])
-    for n in gl.static_range(1, len(x)):
-        total = more(x[n], tr(y[n]) if TRANSPOSED else y[n], total)
+def start_sum(x: gl.tuple, y: gl.tuple, TRANSPOSED: gl.constexpr = False, total: gl.tensor | None = None) -> gl.tensor:
+    """total, plus each x_n y_n, or x_n y_n': a product over several tiles' width. It counts as that many products."""
+    for n in gl.static_range(len(x)):
+        total = _multiply(x[n], tr(y[n]) if TRANSPOSED else y[n], () if total is None else (total,))
     return total
 
 
@@ -255,6 +254,18 @@ def now(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def product(x: Operand, y: Tile) -> gl.tensor:
     return done((start(x, y),))[0]
+
+
+@gluon.jit
+def row_sums(x: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tensor:
+    """Of a packed tile."""
+    return gl.inline_asm(ptx.row_sums(DTYPE), ("=f", "r"), [x], gl.zeros([SIZE], gl.float32, ROWS).type)
+
+
+@gluon.jit
+def any_row(chosen: gl.tensor) -> gl.tensor:
+    """A barrier too."""
+    return gl.inline_asm(ptx.any_row, ("=r", "r"), [chosen.to(gl.int32)], gl.int32) != 0
 
 
 # Masks.

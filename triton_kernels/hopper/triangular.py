@@ -1,4 +1,7 @@
-"""The inverse of a unit triangular matrix, by doubling the inverted diagonal blocks as ../triangular.py does."""
+"""The inverse of a unit triangular matrix, by doubling the inverted diagonal blocks as ../triangular.py does.
+
+Matrices here are tuples of one or two packed parts: see parts.py.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,24 +9,49 @@ from triton.experimental.gluon import language as gl
 from ..decay import sibling
 from . import ptx
 from .blocks import block_ones, flipped, times_flipped
-from .tiles import Tile, band, load, pack, product, publish, put, registers
+from .parts import parts, put_all, start_parts
+from .tiles import band, done, load, publish, registers
 
 
 @gluon.jit
-def invert(L: Tile, Inv: Tile, i: gl.tensor) -> gl.tensor:
-    """Leave (I - L)^-1 in Inv, and return it packed. Each level fills entries that were 0, so `|` adds."""
-    lower = load(L)
-    # Each warp inverts the 16 x 16 block on its own rows, in registers.
-    block = gl.inline_asm(ptx.diagonal_block, ("=&r", "r", "r"), [lower, i // 16], registers(16, True))
-    inverse = band(block_ones(), i % 16, i % 16) | band(block, i % 16 & -2, None)
-    for level in gl.static_range(1, 4):
-        coupling = band(times_flipped(inverse, flipped(block)), *sibling(i % 16, 1 << level))
-        inverse |= pack(times_flipped(coupling, flipped(inverse)))
+def _band(x: gl.tuple, low: gl.tensor, high: gl.tensor | None) -> gl.tuple:
+    return [band(part, low, high) for part in x]
 
-    inverse = band(gl.inline_asm(ptx.repeat, ("=&r", "r"), [inverse], lower.type), i & -16, i)
+
+@gluon.jit
+def _block_product(x: gl.tuple, y: gl.tuple) -> gl.tuple:
+    high = flipped(y[0])
+    total = times_flipped(x[0], high)
+    if len(x) > 1:
+        total = times_flipped(x[1], high, times_flipped(x[0], flipped(y[1]), total))
+    return parts(total, len(x))
+
+
+@gluon.jit
+def _product(x: gl.tuple, y: gl.tuple) -> gl.tuple:
+    return parts(done((start_parts(x, y),))[0], len(x))
+
+
+@gluon.jit
+def _joined(x: gl.tuple, y: gl.tuple) -> gl.tuple:
+    """x + y, where each entry is 0 in one of them."""
+    return (x[0] | y[0],) if len(x) == 1 else (x[0] | y[0], x[1] | y[1])
+
+
+@gluon.jit
+def invert(L: gl.tuple, Inv: gl.tuple, i: gl.tensor) -> gl.tuple:
+    """(I - L)^-1, in as many parts as L has tiles. Those of Inv are scratch."""
+    # Each warp inverts the 16 x 16 block on its own rows, in registers.
+    block = [gl.inline_asm(ptx.diagonal_block, ("=&r", "r", "r"), [load(x), i // 16], registers(16, True)) for x in L]
+    inverse = _band(block, i % 16 & -2, None)
+    inverse = (inverse[0] | band(block_ones(), i % 16, i % 16),) + inverse[1:]
+    for level in gl.static_range(1, 4):
+        coupling = _band(_block_product(inverse, block), *sibling(i % 16, 1 << level))
+        inverse = _joined(inverse, _block_product(coupling, inverse))
+
+    inverse = _band([gl.inline_asm(ptx.repeat, ("=&r", "r"), [x], registers(64, True)) for x in inverse], i & -16, i)
     for level in gl.static_range(4, 6):
-        put(Inv, inverse)
+        put_all(Inv, inverse)
         publish()
-        inverse |= pack(product(band(product(inverse, L), *sibling(i, 1 << level)), Inv))
-    put(Inv, inverse)
+        inverse = _joined(inverse, _product(_band(_product(inverse, L), *sibling(i, 1 << level)), Inv))
     return inverse

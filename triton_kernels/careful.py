@@ -1,0 +1,64 @@
+"""Careful chunks of RWKV7: those in which rounding the scores to bf16 would show in the results.
+
+When keys repeat, the scores ab are large and alike. Their roundings then add up where the terms of U cancel, and Inv
+magnifies what is left. A *careful* chunk therefore gives the tensor cores its scores, Inv, U and the gradients of these
+in two bf16 parts, a high and a low one. Each chunk of each head decides for itself, from ab.
+
+A triangle has room for its own low part, so careful chunks save no more than the others. A *folded* matrix holds the
+high part below the diagonal and the low part, transposed, above it. A folded Inv has zeros on its diagonal in place of
+ones, which tells the backward pass that the chunk is careful.
+"""
+
+import triton
+import triton.language as tl
+
+from .tiles import band
+
+# A chunk is careful if a row of ab has |sum(ab)| + sum(|ab|) + 2 sum(ab^2) above this. Independent keys in 64 channels
+# give about 3. One key repeated passes it from -a.b = 0.045 on, or under RWKV7's fastest decay from 0.8.
+MOST_COUPLING = tl.constexpr(5.5)
+LEAST_MILD_DECAY = tl.constexpr(1e-11)  # over a portable chunk of 32 tokens
+
+
+@triton.constexpr_function
+def may_be_careful(height: int, operand: tl.dtype) -> bool:
+    """Only RWKV7 has an inverse, and float32 is fine enough as it is."""
+    return height == 2 and operand == tl.bfloat16
+
+
+@triton.jit
+def needs_care(ab: tl.tensor) -> tl.tensor:
+    return tl.max(tl.abs(tl.sum(ab, 1)) + tl.sum(tl.abs(ab) + 2 * ab * ab, 1)) > MOST_COUPLING
+
+
+@triton.jit
+def was_careful(inverse_ptr: tl.tensor, place: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    return tl.load(inverse_ptr + tl.cast(place, tl.int64) * (CHUNK * CHUNK)) == 0
+
+
+@triton.jit
+def folded(x: tl.tensor) -> tl.tensor:
+    """A lower triangular float32 matrix in bf16. Its diagonal keeps one part."""
+    i, high = tl.arange(0, x.shape[0]), x.to(tl.bfloat16)
+    return tl.where(i[:, None] >= i[None, :], high, (x - high).to(tl.bfloat16).T)
+
+
+@triton.jit
+def unfolded(x: tl.tensor) -> tl.tensor:
+    i = tl.arange(0, x.shape[0])
+    return band(x, 0 * i, i).to(tl.float32) + band(x.T, 0 * i, i - 1)
+
+
+@triton.jit
+def identity(SIZE: tl.constexpr) -> tl.tensor:
+    return (tl.arange(0, SIZE)[:, None] == tl.arange(0, SIZE)[None, :]).to(tl.float32)
+
+
+@triton.jit
+def key_scale(decay: tl.tensor) -> tl.tensor:
+    """The part of each channel's decay over a chunk that the state takes in place of the keys.
+
+    In a mild chunk that is all of it. The keys then reach the state as they were rounded for the scores: a repeated
+    key, rounded anew, would be off the same way at every token.
+    """
+    return tl.where(decay > LEAST_MILD_DECAY, decay, 1.0)
