@@ -1,0 +1,10 @@
+# Sourced by the scripts here. Enters the repository and puts uv on the path, in a folder that goes when they end.
+cd "$(dirname "$0")/.."
+
+tools=$(mktemp -d)
+trap 'rm -rf "$tools"' EXIT
+python3 -m pip install --quiet --target "$tools" uv
+export PATH=$tools/bin:$PATH
+if prefix=$(pyenv prefix 3.12 2>/dev/null); then
+  export UV_PYTHON=$prefix/bin/python
+fi
