@@ -5,8 +5,10 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from importlib.metadata import distributions
+from typing import Any, NoReturn
 
+import jaxlib
 from jax.interpreters import partial_eval
 from jax_triton.triton_lib import triton_kernel_call_lib, triton_kernel_call_p
 from triton.experimental.gluon.language import _semantic
@@ -25,8 +27,20 @@ def _lean(
     return make(name, warps, ctas, shared, ptx, ir, *rest)
 
 
+def _no_plugin(*_: Any) -> NoReturn:
+    """jaxlib ignores a plugin of another release, and jax-triton then meets a missing attribute."""
+    plugins = {cuda: each for cuda in ("cuda12", "cuda13") for each in distributions(name=f"jax-{cuda}-plugin")}
+    found = " and ".join(f"jax-{cuda}-plugin {each.version}" for cuda, each in plugins.items()) or "none"
+    raise RuntimeError(
+        f"jaxlin's kernels need JAX's CUDA plugin in the same release as jaxlib, {jaxlib.__version__}, got {found}. "
+        f'Run pip install "jax[{max(plugins, default="cuda13")}]=={jaxlib.__version__}", or use implementation="xla".'
+    )
+
+
 if hasattr(triton_kernel_call_lib, "TritonKernel"):  # it comes with JAX's CUDA plugin
     triton_kernel_call_lib.TritonKernel = functools.partial(_lean, triton_kernel_call_lib.TritonKernel)
+else:  # the interpreter needs no plugin, so fail only when a kernel is built for a GPU
+    triton_kernel_call_lib.TritonKernel = _no_plugin
 
 
 @atexit.register
