@@ -54,6 +54,15 @@ def repeated(rate, noise, T=256, K=64, V=64, lead=(1,), H=3, period=1, seed=0, *
     return sample("rwkv7", T, K, V, lead=lead, H=H, seed=seed, **arrays | given)
 
 
+def with_careful_chunks(arrays):
+    """RWKV7's arguments with one key repeated through part of every third chunk, and the others' as they are."""
+    if "a" not in arrays:
+        return arrays
+    t = np.arange(arrays["a"].shape[-3])
+    first = np.where(t % 192 // 6 == 12, t // 6 * 6, t)
+    return arrays | {name: arrays[name][..., first, :, :] for name in "ab"}
+
+
 def call(**arguments):
     """The op that takes these arguments."""
     op = "retention" if "q" in arguments else "rwkv6" if "u" in arguments else "rwkv7"

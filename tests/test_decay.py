@@ -94,6 +94,19 @@ def test_tiny_and_huge_cotangents(implementation, size):
     assert_close(*({name: np.float64(x) / size for name, x in y.items()} for y in (got, want)))
 
 
+@pytest.mark.parametrize("sizes", [(1e5,) * 4, (1e-5,) * 4, (1, 1e15, 1, 1), (1e-15, 1, 1, 1)], ids=str)
+def test_the_range_of_magnitudes(implementation, sizes):
+    """Of r, k, v and the cotangent, under the strongest decay that takes the mild form."""
+    arrays, (r, k, v, dout) = sample(T=64, lead=(), H=1, log_w=-0.75), sizes
+    factors = {"r": r, "k": k, "v": v, "initial_state": k * v}
+    arrays |= {name: (np.float32(arrays[name]) * x).astype(arrays[name].dtype) for name, x in factors.items()}
+    seeds = tuple(
+        (np.float32(x) * y).astype(x.dtype) for x, y in zip(cotangents(arrays), (dout, r * dout), strict=True)
+    )
+    got, want = run(implementation, arrays, seeds), exact(arrays, seeds)
+    assert_close(*({name: np.float64(x[name]) / abs(want[name]).max() for name in x} for x in (got, want)))
+
+
 @pytest.mark.parametrize("K", [2, 8, 16, 24])
 def test_few_channels_that_hardly_decay(kernels, K):
     check(kernels, sample(T=128, K=K, V=32, lead=(1,), log_w=-0.001))

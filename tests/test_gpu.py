@@ -30,12 +30,13 @@ HALF_DTYPES = [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float16", "f
 
 
 def crowded(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, packed=True, T=300):
-    """Arguments with more heads than a GPU runs at once, and with mild and harsh chunks side by side."""
+    """Arguments with more heads than a GPU runs at once, and with every form of chunk side by side."""
     rng = np.random.default_rng(8)
     arrays = harness.sample(op, T=T, K=K, V=V, dtype=dtype, log_w_dtype=log_w_dtype, lead=(6,))
     if "log_w" in arrays:
         arrays["log_w"][rng.random((6, T, 3)) < 0.01] = -7
-    return arrays, {"resets": rng.random((6, T)) < 0.01, "mask": rng.random((6, T)) < 0.99} if packed else {}
+    options = {"resets": rng.random((6, T)) < 0.01, "mask": rng.random((6, T)) < 0.99} if packed else {}
+    return harness.with_careful_chunks(arrays), options
 
 
 def assert_right_when_crowded(implementation, arrays, options, states=True, copies=24):

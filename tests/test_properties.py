@@ -33,6 +33,7 @@ class Contents(NamedTuple):
     decay: str
     resets: float  # the chance at each token
     gaps: float
+    repeats: tuple | None  # for RWKV7: -a.b, the noise on the tokens that repeat, and their period
 
 
 @st.composite
@@ -57,7 +58,9 @@ DECAYS = {
     "some zero": lambda z, trained: np.where(z > 3, -np.inf, trained),
 }
 CHANCES = st.sampled_from([0, 0.005, 0.05, 0.4])
-CONTENTS = st.builds(Contents, st.integers(0, 2**32 - 1), st.sampled_from(list(DECAYS)), CHANCES, CHANCES)
+RATES = st.sampled_from([1.9, 0.95, 1.5, 1.99, 0.3, 0.03, 2]) | st.floats(0, 2)
+REPEATS = st.tuples(RATES, st.sampled_from([0.05, 0.3, 1, 0]), st.sampled_from([1, 1, 2, 5])) | st.none()
+CONTENTS = st.builds(Contents, st.integers(0, 2**32 - 1), st.sampled_from(list(DECAYS)), CHANCES, CHANCES, REPEATS)
 
 
 # An implementation, a seed, how many shapes it draws, how many contents each gets, and the most tokens.
@@ -90,24 +93,34 @@ def arguments(shape, contents):
     name = "log_gamma" if shape.op == "retention" else "log_w"
     trained = sample("float32")[name]
     decay = DECAYS[contents.decay](rng.normal(size=trained.shape), trained)
-    return sample(shape.dtype, log_w_dtype=shape.log_w_dtype, **{name: decay}), packing(rng, contents, (2, shape.T))
+    given, options = (
+        {"dtype": shape.dtype, "log_w_dtype": shape.log_w_dtype, name: decay},
+        packing(rng, contents, (2, shape.T)),
+    )
+    if shape.op != "rwkv7" or shape.dtype == "float32" or contents.repeats is None:
+        return sample(**given), options, {}
+    rate, noise, period = contents.repeats
+    # Past 1 + w, a repeated key makes the state grow without bound.
+    rate = np.minimum(rate, 1 + np.exp(decay.min(-1, keepdims=True)))
+    arrays = harness.repeated(rate, noise, shape.T, shape.K, shape.V, (2,), shape.H, period, contents.seed, **given)
+    return arrays, options, harness.nudge_limits(arrays, **options)
 
 
-def equals_the_scan(implementation, shape, arrays, options):
-    check(implementation, with_nan(arrays, options["mask"]), **options)
+def equals_the_scan(implementation, shape, arrays, options, limits):
+    check(implementation, with_nan(arrays, options["mask"]), tolerances=limits, **options)
 
 
-def split_equals_whole(implementation, shape, arrays, options):
+def split_equals_whole(implementation, shape, arrays, options, limits):
     state, outs = arrays["initial_state"], []
     for part in slice(shape.cut), slice(shape.cut, None):
         own = tokens(arrays, part) | {name: x[:, part] for name, x in options.items()}
         out, state = forward(implementation, own | {"initial_state": state})
         outs.append(out)
     whole = run(implementation, arrays, **options)
-    assert_close(whole, {"out": np.concatenate(outs, 1), "state": state}, shape.dtype)
+    assert_close(whole, {"out": np.concatenate(outs, 1), "state": state}, shape.dtype, **limits)
 
 
-def packed_equals_separate(implementation, shape, arrays, options):
+def packed_equals_separate(implementation, shape, arrays, options, limits):
     """The longest document of the first row, moved to the front of a call that has no packing."""
     documents = np.cumsum(options["resets"][0] & options["mask"][0])
     kept = np.flatnonzero(options["mask"][0])
@@ -115,17 +128,17 @@ def packed_equals_separate(implementation, shape, arrays, options):
         longest = np.bincount(documents[kept]).argmax()
         places = kept[documents[kept] == longest]
         alone = tokens(arrays, np.resize(places, shape.T)) | {"initial_state": arrays["initial_state"] * (longest == 0)}
-        want = forward(implementation, alone)[0][0, : len(places)]
-        assert_close({"out": run(implementation, arrays, **options)["out"][0, places]}, {"out": want}, shape.dtype)
+        got, want = run(implementation, arrays, **options)["out"][0, places], forward(implementation, alone)[0]
+        assert_close({"out": got}, {"out": want[0, : len(places)]}, shape.dtype, **limits)
 
 
-def later_tokens_change_nothing(implementation, shape, arrays, options):
-    """Not one bit, unless a later decay changes the form of the chunk that holds the cut."""
+def later_tokens_change_nothing(implementation, shape, arrays, options, limits):
+    """Not one bit, unless a later decay or key changes the form of the chunk that holds the cut."""
     order = np.r_[: shape.cut, shape.T - 1 : shape.cut - 1 : -1]
     changed = tokens(arrays, order) | {name: x[:, order] for name, x in options.items()}
     changed["v"][:, shape.cut :] *= -3
     got, want = (forward(implementation, x)[0][:, : shape.cut] for x in (changed, arrays | options))
-    assert_close({"out": got}, {"out": want}, shape.dtype)
+    assert_close({"out": got}, {"out": want}, shape.dtype, **limits)
     assert_identical(got[:, : shape.cut // 64 * 64], want[:, : shape.cut // 64 * 64])
     changed = tokens(changed, order) | options | {"v": changed["v"]}
     assert_identical(forward(implementation, changed)[0][:, : shape.cut], want)
@@ -146,9 +159,9 @@ def test_the_recurrences(implementation, seed, count, each, longest):
     def _(shape, all_contents):
         for contents in all_contents:
             hypothesis.note(f"last tried: {contents}")
-            arrays, options = arguments(shape, contents)
+            drawn = arguments(shape, contents)
             for holds in equals_the_scan, split_equals_whole, packed_equals_separate, later_tokens_change_nothing:
-                holds(implementation, shape, arrays, options)
+                holds(implementation, shape, *drawn)
 
 
 def test_the_token_shift(kernels):

@@ -19,9 +19,9 @@ KERNELS = "rwkv|retention|token_shift|tokenwise|chain|step"
 
 
 def recurrence(implementation, op, T, K, V, dtype="bfloat16", rows=1, multiprocessors=132):
-    """Packed, with mild and harsh chunks. T = 777 is cut into stretches, and 1030 into legs on a small GPU."""
+    """Packed, with every form of chunk. T = 777 is cut into stretches, and 1030 into legs on a small GPU."""
     jaxlin.device.multiprocessors = lambda: multiprocessors
-    arrays, t = harness.sample(op, T, K, V, dtype, (rows,), 3), np.arange(T)
+    arrays, t = harness.with_careful_chunks(harness.sample(op, T, K, V, dtype, (rows,), 3)), np.arange(T)
     if "log_w" in arrays:
         arrays["log_w"][:, 70::500] = -7
     options = {"resets": t % 50 == 40, "mask": t % 90 != 3}

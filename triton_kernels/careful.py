@@ -14,9 +14,12 @@ import triton.language as tl
 
 from .tiles import band
 
-# A chunk is careful if a row of ab has |sum(ab)| + sum(|ab|) + 2 sum(ab^2) above this. Independent keys in 64 channels
-# give about 3. One key repeated passes it from -a.b = 0.045 on, or under RWKV7's fastest decay from 0.8.
-MOST_COUPLING = tl.constexpr(5.5)
+# A chunk is careful if a row's *coupling* is above the limit. That is its sum of |ab| + 2 ab^2, plus a quarter of the
+# size of the signed sum over the 16 or 32 rows around it, which tells repeated keys from keys that are merely many.
+# Independent keys give about 3 in 64 channels, and 4 in 32. One repeated key passes the limit from -a.b = 0.02 on, or
+# under RWKV7's fastest decay from 0.45. Below the limit, the errors stay within about three times the nudge of
+# docs/api.md.
+MOST_COUPLING, SIGNED_WEIGHT = tl.constexpr(5.25), tl.constexpr(0.25)
 LEAST_MILD_DECAY = tl.constexpr(1e-11)  # over a portable chunk of 32 tokens
 
 
@@ -28,7 +31,7 @@ def may_be_careful(height: int, operand: tl.dtype) -> bool:
 
 @triton.jit
 def needs_care(ab: tl.tensor) -> tl.tensor:
-    return tl.max(tl.abs(tl.sum(ab, 1)) + tl.sum(tl.abs(ab) + 2 * ab * ab, 1)) > MOST_COUPLING
+    return tl.max(tl.sum(tl.abs(ab) + 2 * ab * ab, 1)) + SIGNED_WEIGHT * tl.abs(tl.sum(ab)) > MOST_COUPLING
 
 
 @triton.jit

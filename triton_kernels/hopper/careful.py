@@ -4,7 +4,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..careful import MOST_COUPLING
+from ..careful import MOST_COUPLING, SIGNED_WEIGHT
 from ..decay import block, exp, floored, levels
 from . import ptx
 from .columns import column_index
@@ -21,7 +21,9 @@ AB, RK, RB, AK = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2), gl.constexpr
 def needs_care(ab: gl.tensor) -> gl.tensor:
     """From the masked scores, packed. A barrier too."""
     weights = gl.inline_asm(ptx.coupling_weights, ("=&r", "r"), [ab], ab.type, is_pure=True)
-    return any_row(gl.abs(row_sums(ab)) + row_sums(weights) > MOST_COUPLING)
+    signed = row_sums(ab)
+    signed = gl.inline_asm(ptx.warp_sum, ("=f", "f"), [signed], signed.type)
+    return any_row(row_sums(weights) + SIGNED_WEIGHT * gl.abs(signed) > MOST_COUPLING)
 
 
 @gluon.jit

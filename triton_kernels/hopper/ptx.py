@@ -165,6 +165,15 @@ def row_sums(dtype: gl.dtype) -> str:
 
 
 @gluon.constexpr_function
+def warp_sum(outputs: Operands, inputs: Operands) -> str:
+    """In each row of a vector, the sum over its warp's 16 rows."""
+    ((first, second),), ((upper, lower),) = outputs, inputs
+    lines = [f"add.f32 sum, {upper}, {lower};"]
+    lines += (f"shfl.sync.bfly.b32 other, sum, {lane}, 31, -1; add.f32 sum, sum, other;" for lane in (4, 8, 16))
+    return _scope(".reg .f32 sum, other;", [*lines, f"mov.b32 {first}, sum; mov.b32 {second}, sum;"])
+
+
+@gluon.constexpr_function
 def coupling_weights(outputs: Operands, inputs: Operands) -> str:
     """|x| + 2 x^2, packed."""
     form = "abs.bf16x2 size, {1}; add.bf16x2 twice, {1}, {1}; fma.rn.bf16x2 {0}, twice, {1}, size;"
