@@ -85,7 +85,7 @@ def _formulas(p: Parameters, x: jax.Array, state: State, H: int, options: dict[s
 
 def _time_mix(p: Parameters, x: jax.Array, state: State, H: int, options: dict[str, Any]) -> tuple[jax.Array, ...]:
     # Each token decides its own five mixes, so the shift gives only the token before it, and what they are read from.
-    weights = jnp.stack([jnp.ones_like(p["att.time_maa_x"]), p["att.time_maa_x"]])
+    weights = precise(jnp.stack([jnp.ones_like(p["att.time_maa_x"]), p["att.time_maa_x"]]))
     (previous, source), token = jaxlin.token_shift_mix(x, weights, initial_state=state.att_token, **options)
     hidden = jnp.split(jnp.tanh(times(source, p["att.time_maa_w1"])), len(MIXES), -1)
     xw, xk, xv, xr, xg = (
@@ -95,10 +95,10 @@ def _time_mix(p: Parameters, x: jax.Array, state: State, H: int, options: dict[s
     axes, u = parts.split(p, x, H, PROJECTIONS, "att.output"), p["att.time_faaaa"]
     z = precise(times(jnp.tanh(times(xw, p["att.time_decay_w1"])), p["att.time_decay_w2"], axes))
     log_w = -jnp.exp(jnp.minimum(beside(z, p["att.time_decay"]) + z, LARGEST_EXPONENT))
-    r, k, v, g = (heads(linear(p, name, y, axes), H) for name, y in zip(PROJECTIONS, (xr, xk, xv, xg), strict=True))
-    r, k, v = (widened(y, options) for y in (r, k, v))
+    r, k, v, g = (linear(p, name, y, axes) for name, y in zip(PROJECTIONS, (xr, xk, xv, xg), strict=True))
+    r, k, v = (heads(widened(y, options), H) for y in (r, k, v))
     out, recurrence = jaxlin.rwkv6(r, k, v, log_w=heads(log_w, H), u=u, initial_state=state.recurrence, **options)
-    (y,), _ = fused("readout", p, ["att.ln_x.weight", "att.ln_x.bias"], (out, jax.nn.silu(g)), options)
+    (y,), _ = fused("readout", p, ["att.ln_x.weight", "att.ln_x.bias"], (out, heads(jax.nn.silu(g), H)), options)
     return linear(p, "att.output", channels(y).astype(x.dtype)), token, recurrence
 
 
