@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 import jaxlin
-from jaxlin.ops.retention import default_log_gamma
 
 BYTES_A_SECOND = 3.0e12  # a device-to-device copy on an H100 80GB HBM3, reads and writes counted
 MIXES = 6
@@ -136,7 +135,7 @@ def make_inputs(case: Case) -> Inputs:
     if case.op == "rwkv6":
         arrays["u"] = normal(H, K)
     if case.learned:
-        arrays["log_gamma"] = jnp.asarray(default_log_gamma(H))
+        arrays["log_gamma"] = jnp.asarray(jaxlin.retnet_log_gamma(H))
     return inputs(arrays, normal(B, T, H, V), B, H, K, V)
 
 

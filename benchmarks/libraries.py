@@ -13,7 +13,6 @@ import numpy as np
 import jaxlin
 from benchmarks.cases import Case, Inputs
 from benchmarks.timing import Contender
-from jaxlin.ops.retention import default_log_gamma
 
 type Contenders = dict[str, list[Contender]]
 
@@ -80,7 +79,7 @@ def jla(case: Case, inputs: Inputs) -> Contenders:
     if case.op not in ops or case.dtype != "bfloat16" or case.K not in (64, 128) or case.decode:
         return {}
     if case.op == "retention":  # as an argument: XLA would take many seconds to fold a constant
-        g = jnp.broadcast_to(jnp.asarray(default_log_gamma(case.H)), (case.B, case.T, case.H))
+        g = jnp.broadcast_to(jnp.asarray(jaxlin.retnet_log_gamma(case.H)), (case.B, case.T, case.H))
         inputs = inputs._replace(packing=inputs.packing | {"g": g})
     step = jax_step(functools.partial(ops[case.op], output_final_state=case.states), case)
     return {"jla": [from_jax(step, inputs)]}

@@ -55,9 +55,6 @@ def retnet_log_gamma(H: int) -> np.ndarray:
     return np.log1p(-(2.0 ** (-5 - np.arange(H))))
 
 
-default_log_gamma = retnet_log_gamma
-
-
 def _check_all_heads_are_here(time_axis_name: str | None) -> None:
     time_axis.check("retention", time_axis_name)
     mesh = jax.sharding.get_abstract_mesh()
