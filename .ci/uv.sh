@@ -5,6 +5,3 @@ tools=$(mktemp -d)
 trap 'rm -rf "$tools"' EXIT
 python3 -m pip install --quiet --target "$tools" uv
 export PATH=$tools/bin:$PATH
-if prefix=$(pyenv prefix 3.12 2>/dev/null); then
-  export UV_PYTHON=$prefix/bin/python
-fi

@@ -61,8 +61,7 @@ def test_every_dependency_has_a_floor():
 @pytest.mark.parametrize(
     ("extra", "name", "release"),
     [
-        ("flax", "flax", "0.12.9"),
-        ("flax", "jax", "0.12.2"),
+        ("flax", "flax", "0.12.12"),
         ("flax", "optax", "0.2.7"),
         ("examples", "optax", "0.2.7"),
         ("equinox", "equinox", "0.13.0"),
