@@ -23,7 +23,7 @@ def forward_and_backward(
 ) -> dict[str, jax.Array]:
     def loss(inputs: dict[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
         out, state = jaxlin.rwkv7(**inputs, implementation=implementation)
-        return jnp.mean(out * target), {"out": out, "state": state}
+        return jnp.mean(out.astype(jnp.float32) * target), {"out": out, "state": state}
 
     gradients, results = jax.grad(loss, has_aux=True)(inputs)
     return results | {f"d{name}": x for name, x in gradients.items()}
@@ -35,4 +35,4 @@ want = forward_and_backward(jax.tree.map(jnp.float32, inputs), "reference")
 print(f'rwkv7 ran "{jaxlin.default_implementation()}" on {jax.devices()[0].device_kind}, in bfloat16.')
 print("Relative distance from the float32 scan:")
 for name in want:
-    print(f"  {name:7} {jnp.linalg.norm(got[name] - want[name]) / jnp.linalg.norm(want[name]):.1e}")
+    print(f"  {name:7} {jnp.linalg.norm(jnp.float32(got[name]) - want[name]) / jnp.linalg.norm(want[name]):.1e}")

@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from jaxlin.kernels.plans import GPU
+
 NO_GPU = 0  # as a compute capability; kernels launched on it are interpreted
 IN_JAX = ("xla", "reference")  # the implementations that are no kernels
 
@@ -16,16 +18,12 @@ class Target(NamedTuple):
     """Where and how an op runs."""
 
     implementation: str
-    compute_capability: int
+    gpu: GPU
     time_axis_name: str | None
 
     @property
     def in_jax(self) -> bool:
         return self.implementation in IN_JAX
-
-    @property
-    def tuned_for_hopper(self) -> bool:
-        return (self.implementation, self.compute_capability) == ("triton", 90)
 
 
 def default_device() -> jax.Device:
@@ -46,5 +44,10 @@ def multiprocessors() -> int:
 
 
 def default_implementation() -> Literal["triton", "xla"]:
-    """What `implementation=None` runs: "triton" on the NVIDIA GPUs of PTX_VERSIONS, and "xla" elsewhere."""
+    """What `implementation=None` runs: "triton" on the NVIDIA GPUs from sm_80 on that Triton knows, or else "xla".
+
+    >>> with jax.default_device("cpu"):
+    ...     jaxlin.default_implementation()
+    'xla'
+    """
     return "triton" if compute_capability() in PTX_VERSIONS else "xla"

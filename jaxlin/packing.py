@@ -66,14 +66,5 @@ def _differ(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def zero_masked(x: jax.Array, packing: Packing | None) -> jax.Array:
-    """x [..., T, H, D] with its masked tokens zeroed. A token of zeros leaves the state alone and outputs 0."""
-    return x if packing is None else jnp.where(packing.mask[..., None, None], x, 0)
-
-
-def zero_if_reset_first(state: jax.Array, packing: Packing | None) -> jax.Array:
-    """The state with zeros in the rows that start with a reset, even where it held NaN."""
-    if packing is None:
-        return state
-    first = jnp.cumsum(packing.mask, -1) == 1
-    reset = (packing.resets & first).any(-1)
-    return jnp.where(jnp.expand_dims(reset, range(reset.ndim, state.ndim)), 0, state)
+    """x [..., T, H, ...] with its masked tokens zeroed. A token of zeros leaves the state alone and outputs 0."""
+    return x if packing is None else jnp.where(jnp.expand_dims(packing.mask, range(packing.mask.ndim, x.ndim)), x, 0)

@@ -1,77 +1,61 @@
 """The token-by-token scans: the specification of every op. They compute in the dtype of the state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxlin.kernels.plans import Arrays
+from jaxlin.kernels.recurrences import Recurrence
 from jaxlin.packing import Packing, zero_masked
 
-type Arrays = tuple[jax.Array, ...]
+
+def scan(declared: Recurrence, inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[Any, jax.Array]:
+    """The recurrence of kernels/recurrences.py."""
+
+    def step(S: jax.Array, token: Arrays) -> tuple[jax.Array, jax.Array]:
+        x = {name: _as_column(y, S) for name, y in {**inputs, **token}.items()}
+        written = x["k"] * x["v"].mT
+        new = jnp.exp(x["log_gamma" if declared.decay == "constant" else "log_w"]) * S + written
+        if declared.low_rank:
+            new += x["b"] * (x["a"] * S).sum(-2, keepdims=True)
+        read = S + x["u"] * written if declared.bonus else new
+        return new, (x.get("scale", 1) * x[declared.query] * read).sum(-2)
+
+    return _scan(step, {name: inputs[name] for name in declared.sequences}, state, packing)
 
 
-def rwkv7(inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
-    """S_t = diag(exp(log_w_t)) S_{t-1} + b_t (a_t' S_{t-1}) + k_t v_t' and out_t = r_t' S_t."""
-
-    def step(S: jax.Array, *token: jax.Array) -> tuple[jax.Array, jax.Array]:
-        r, log_w, k, v, a, b = (x[..., None] for x in token)
-        S = jnp.exp(log_w) * S + b * (a * S).sum(-2, keepdims=True) + k * v.mT
-        return S, (r * S).sum(-2)
-
-    return _scan(step, inputs, state, packing)
-
-
-def rwkv6(inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
-    """S_t = diag(exp(log_w_t)) S_{t-1} + k_t v_t' and out_t = r_t' (S_{t-1} + diag(u) k_t v_t')."""
-    *sequences, u = inputs
-
-    def step(S: jax.Array, *token: jax.Array) -> tuple[jax.Array, jax.Array]:
-        r, log_w, k, v = (x[..., None] for x in token)
-        return jnp.exp(log_w) * S + k * v.mT, (r * (S + u[..., None] * k * v.mT)).sum(-2)
-
-    return _scan(step, sequences, state, packing)
-
-
-def retention(inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
-    """S_t = exp(log_gamma) S_{t-1} + k_t v_t' and out_t = scale q_t' S_t."""
-    *sequences, log_gamma, scale = inputs
-
-    def step(S: jax.Array, *token: jax.Array) -> tuple[jax.Array, jax.Array]:
-        q, k, v = (x[..., None] for x in token)
-        S = jnp.exp(log_gamma)[..., None, None] * S + k * v.mT
-        return S, scale[..., None] * (q * S).sum(-2)
-
-    return _scan(step, sequences, state, packing)
-
-
-def token_shift_mix(inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[Arrays, jax.Array]:
+def token_shift_mix(inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[Any, jax.Array]:
     """mixed_m = x + delta * mix_m, where delta is the previous token minus x unless it is given."""
-    tokens, mix, *given = inputs
 
-    def step(previous: jax.Array, x: jax.Array, delta: jax.Array | None = None) -> tuple[jax.Array, Arrays]:
-        delta = previous[..., None, :] - x if delta is None else delta
-        return x[..., 0, :], tuple(x + delta * row[..., None, :] for row in jnp.unstack(mix, axis=-2))
+    def step(previous: jax.Array, token: Arrays) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        x, delta = token["x"], token.get("delta", previous[..., None, :] - token["x"])
+        return x[..., 0, :], tuple(x + delta * row[..., None, :] for row in jnp.unstack(inputs["mix"], axis=-2))
 
-    return _scan(step, (tokens, *given), state, packing)
+    return _scan(step, {name: x for name, x in inputs.items() if name != "mix"}, state, packing)
+
+
+def _as_column(x: jax.Array, S: jax.Array) -> jax.Array:
+    """A number or a vector for each head, or for each key head, with the axes of the state [..., H, K, V]."""
+    x = jnp.expand_dims(x, range(x.ndim, S.ndim))
+    return x if x.shape[-3] == S.shape[-3] else jnp.repeat(x, S.shape[-3] // x.shape[-3], -3)
 
 
 def _scan(
-    step: Callable[..., tuple[jax.Array, Any]],
-    sequences: Sequence[jax.Array],
-    state: jax.Array,
-    packing: Packing | None,
+    step: Callable[..., tuple[jax.Array, Any]], sequences: Arrays, state: jax.Array, packing: Packing | None
 ) -> tuple[Any, jax.Array]:
-    """Run `step(state, *token)` along [..., T, H, D] arrays, zeroing the state at resets and skipping masked tokens."""
+    """Run `step(state, token)` along time, zeroing the state at resets and skipping masked tokens."""
 
-    def packed_step(state: jax.Array, token: tuple[list[jax.Array], Packing | None]) -> tuple[jax.Array, Any]:
-        vectors, flags = token
+    def packed_step(state: jax.Array, each: tuple[Arrays, Packing | None]) -> tuple[jax.Array, Any]:
+        token, flags = each
         if flags is None:
-            return step(state, *vectors)
+            return step(state, token)
         reset, unmasked = (jnp.expand_dims(x, range(x.ndim, state.ndim)) for x in flags)
-        stepped, out = step(jnp.where(reset, 0, state), *vectors)
+        stepped, out = step(jnp.where(reset, 0, state), token)
         return jnp.where(unmasked, stepped, state), out
 
-    vectors = [jnp.moveaxis(zero_masked(x, packing).astype(state.dtype), -3, 0) for x in sequences]
-    state, out = jax.lax.scan(packed_step, state, (vectors, jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), packing)))
-    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -3), out), state
+    time = max(x.ndim for x in sequences.values()) - 3
+    tokens = {name: zero_masked(x, packing).astype(state.dtype) for name, x in sequences.items()}
+    state, out = jax.lax.scan(packed_step, state, jax.tree.map(lambda x: jnp.moveaxis(x, time, 0), (tokens, packing)))
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, time), out), state

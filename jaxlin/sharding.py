@@ -34,46 +34,45 @@ def devices(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh, axes: str | tup
     return math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
 
 
-def on_shards(function: Callable[..., Any], target: Target, axes: Any, result_axes: Any, *operands: Any) -> Any:
-    """`function(target, *operands)`. On a mesh with explicit axes, each device runs it on its own shards.
+def on_shards(
+    function: Callable[..., Any], target: Target, axes: Any, result_axes: Any, *operands: Any
+) -> Callable[[], Any]:
+    """The call `function(target, *operands)`. On a mesh with explicit axes, each device runs it on its own shards.
 
     `axes` and `result_axes` are prefixes of the operands and the results, with a string for each array: "..." for the
-    leading axes, then "t" for time, "h" for heads and "-" for an axis that is never split. The first operand's arrays
-    have one shape up to their heads, and the first of them that is sharded decides.
+    leading axes, then "T" for time and "H" or "G" for heads. Any other letter is an axis that is never split. Among
+    the first operand's arrays, which have time and heads, the first that is sharded decides.
     """
-    types = [jax.typeof(x).sharding for x in jax.tree.leaves(operands[0])]
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
-        return function(target, *operands)
-    given = next((x.spec for x in types if any(x.spec)), types[0].spec)
-    names = axes[0].removeprefix("...")
-    lead, split = given[: -len(names)], dict(zip(names, given[-len(names) :], strict=True)) | {"-": None}
-    if target.time_axis_name is None and devices(mesh, split["t"]) > 1:
-        target = target._replace(time_axis_name=split["t"])
-        local = split
+        return functools.partial(function, target, *operands)
+    arrays, strings = jax.tree.leaves(operands[0]), jax.tree.leaves(jax.tree.broadcast(axes[0], operands[0]))
+    found = [(jax.typeof(x).sharding.spec, len(s.lstrip("."))) for x, s in zip(arrays, strings, strict=True)]
+    given, named = next((each for each in found if any(each[0])), found[0])
+    lead, (time, heads) = given[:-named], given[-named:][:2]
+    split = {"T": time, "H": heads, "G": heads}
+    if target.time_axis_name is None and devices(mesh, time) > 1:
+        target, local = target._replace(time_axis_name=time), split
     else:
-        local = split | {"t": None}
+        local = split | {"T": None}
 
     def specs(strings: Any, split: dict[str, Any]) -> Any:
         return jax.tree.map(lambda s: jax.P(*lead * s.startswith("..."), *map(split.get, s.lstrip("."))), strings)
 
-    results = _mapped(
-        functools.partial(function, target), mesh, specs(axes, local), specs(result_axes, local), operands
-    )
-    return _resharded(results, mesh, specs(result_axes, split))
+    mapped = _mapped(functools.partial(function, target), mesh, specs(axes, local), specs(result_axes, local))
+    return lambda: _resharded(mapped(*operands), mesh, specs(result_axes, split))
 
 
-def on_rows(function: Callable[..., Any], lead: int, *operands: Any) -> Any:
-    """`function(*operands)`, on each device's rows where `lead` leading axes are sharded explicitly.
+def on_rows(function: Callable[[Any], Any], lead: int, arrays: Any) -> Callable[[Any], Any] | None:
+    """`function` on each device's rows, if any of the arrays' `lead` leading axes are sharded explicitly.
 
     `on_shards` cannot see the axes that `vmap` maps over, so they come here still sharded.
     """
-    types = [jax.typeof(x).sharding for x in jax.tree.leaves(operands)]
-    for each in types:
+    for each in (jax.typeof(x).sharding for x in jax.tree.leaves(arrays)):
         if any(rows := each.spec[:lead]):
-            return _mapped(function, each.mesh, jax.P(*rows), jax.P(*rows), operands)
-    return function(*operands)
+            return _mapped(function, each.mesh, jax.P(*rows), jax.P(*rows))
+    return None
 
 
 def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,13 +89,16 @@ def _resharded(arrays: Any, mesh: jax.sharding.AbstractMesh, specs: Any) -> Any:
 
 
 def _mapped(
-    function: Callable[..., Any], mesh: jax.sharding.AbstractMesh, specs: Any, result_specs: Any, operands: Any
-) -> Any:
+    function: Callable[..., Any], mesh: jax.sharding.AbstractMesh, specs: Any, result_specs: Any
+) -> Callable[..., Any]:
     """`shard_map` over the whole mesh or, if it has automatic axes, over those that the specs name."""
     names = set(jax.tree.leaves([tuple(spec) for spec in jax.tree.leaves(specs)]))
-    if names:
-        names = names if mesh.auto_axes else set()
+
+    def call(*operands: Any) -> Any:
         # JAX cannot lower a `shard_map` that leaves the backward pass new values which vary over an outer one.
-        function = _recomputed(function) if any(map(_varying, jax.tree.leaves(operands))) else function
-        function = jax.shard_map(function, mesh=mesh, axis_names=names, in_specs=specs, out_specs=result_specs)
-    return function(*_resharded(operands, mesh, specs))
+        local = _recomputed(function) if any(map(_varying, jax.tree.leaves(operands))) else function
+        manual = names if mesh.auto_axes else set()
+        mapped = jax.shard_map(local, mesh=mesh, axis_names=manual, in_specs=specs, out_specs=result_specs)
+        return (mapped if names else function)(*_resharded(operands, mesh, specs))
+
+    return call

@@ -6,7 +6,6 @@ one column if it is diagonal.
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 
 def check(op: str, name: str | None) -> None:
@@ -19,11 +18,6 @@ def check(op: str, name: str | None) -> None:
         )
 
 
-def identity(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-    """The M of this shape that changes nothing."""
-    return jnp.broadcast_to(jnp.ones(1, dtype) if shape[-1] == 1 else jnp.eye(shape[-1], dtype=dtype), shape)
-
-
 def mapped(M: jax.Array, x: jax.Array) -> jax.Array:
     """M x. After a reset M is 0, which must end a NaN too."""
     reset = M == 0 if M.shape[-1] == 1 else (M == 0).all((-2, -1), keepdims=True)
@@ -31,14 +25,15 @@ def mapped(M: jax.Array, x: jax.Array) -> jax.Array:
     return M * x if M.shape[-1] == 1 else jnp.matmul(M, x, precision=jax.lax.Precision.HIGHEST)
 
 
-def incoming(M: jax.Array, N: jax.Array, name: str, reverse: bool = False) -> jax.Array:
-    """What the earlier devices' maps, or in reverse the later ones', make of a state of zeros.
+def entering(M: jax.Array, N: jax.Array, own: jax.Array | None, name: str, reverse: bool = False) -> jax.Array:
+    """The state that enters this device's tokens, or in reverse the gradient of the one that leaves them.
 
+    `own` is the state that the sequence starts from, `on_first_device`, and N what this device's tokens make of it.
     Each round doubles how many maps a device has composed, so D devices take about log2(D) rounds.
     """
     devices = range(jax.lax.axis_size(name))[:: -1 if reverse else 1]
     if len(devices) == 1:
-        return jnp.zeros_like(N)
+        return jnp.zeros_like(N) if own is None else own
 
     def received(x: jax.Array, distance: int) -> jax.Array:
         return jax.lax.ppermute(x, name, list(zip(devices, devices[distance:], strict=False)))
@@ -48,7 +43,7 @@ def incoming(M: jax.Array, N: jax.Array, name: str, reverse: bool = False) -> ja
         N += mapped(M, received(N, 2**n))
         if n + 1 < rounds:
             M = mapped(M, received(M, 2**n))
-    return received(N, 1)
+    return received(N, 1) if own is None else own + received(N, 1)
 
 
 def token_before(x: jax.Array, mask: jax.Array | None, first: jax.Array, name: str) -> jax.Array:
@@ -59,7 +54,7 @@ def token_before(x: jax.Array, mask: jax.Array | None, first: jax.Array, name: s
         place = jnp.where(mask, jnp.arange(mask.shape[-1]), 0).max(-1)[..., None, None]
         found, last = mask.any(-1, keepdims=True), jnp.take_along_axis(x, place, -2)[..., 0, :]
     first = on_first_device(first, name)
-    return first + incoming((~found).astype(first.dtype), jnp.where(found, last.astype(first.dtype), first), name)
+    return entering((~found).astype(first.dtype), jnp.where(found, last.astype(first.dtype), first), first, name)
 
 
 def on_first_device(state: jax.Array, name: str) -> jax.Array:

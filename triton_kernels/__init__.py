@@ -1,4 +1,5 @@
-"""Framework-agnostic Triton kernels, installed as `jaxlin.kernels`.
+"""Framework-agnostic Triton kernels with their launch plans, installed as `jaxlin.kernels`.
 
-These modules import only Triton and, relatively, each other. docs/algorithm.md derives their formulas.
+These modules import only Triton and, relatively, each other. recurrences.py, plans.py and arrays.py need not even that.
+passes.py is the way in, and docs/algorithm.md derives the formulas.
 """

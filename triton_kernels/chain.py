@@ -3,8 +3,12 @@
 import triton
 import triton.language as tl
 
+from .arrays import identity
+from .plans import Buffer, Compute, Exchange, Job, Launch, Plan
 from .products import dot
 from .tiles import block_columns, load_matrix, load_vector, state_block, store_matrix
+
+PIECE_ELEMENTS = 4096  # of M, in registers at once
 
 
 @triton.jit
@@ -41,3 +45,26 @@ def chain(
                 S, size = S + dot(M, load_matrix(entering_ptr, place, inner, values)), size + tl.sum(tl.abs(M))
             S = tl.where(size == 0, N, S)
     store_matrix(last_ptr, head, keys, values, S)
+
+
+def entering(job: Job, summary: Plan, state: str, name: str, reverse: bool, exchange: bool) -> Plan:
+    """From the `state` that a pass starts with, the one that enters each stretch, under this `name`."""
+    if job.stretches == 1 and not exchange:
+        return [Compute(name, lambda _, x: x[:, :, None], (state,))]
+    width = job.K if job.recurrence.low_rank else 1
+    across_devices: Plan = [
+        Compute("identity", lambda xp: identity(xp, (job.batch, job.H, job.K, width), xp.float32)),
+        _launch(job, None, "identity", job.states("dropped", width), "whole M", reverse),
+        _launch(job, "N", state, job.states("dropped"), "whole N", reverse),
+        Exchange(state, "whole M", "whole N", reverse),
+    ]
+    return [*summary, *across_devices * exchange, _launch(job, "N", state, job.states(name), "dropped", reverse)]
+
+
+def _launch(job: Job, added: str | None, first: str, states: Buffer, last: str, reverse: bool) -> Launch:
+    V, block_k, block_v = states.shape[-1], max(16, triton.next_power_of_2(job.K)), 16
+    writes = {"entering_ptr": states, "last_ptr": Buffer(last, (job.batch, job.H, job.K, V), "float32")}
+    scalars = {"stretches": job.stretches, "K": job.K, "V": V, "BLOCK_K": block_k, "BLOCK_V": block_v}
+    scalars |= {"PIECE": min(block_k, PIECE_ELEMENTS // block_k) if job.recurrence.low_rank else 0, "REVERSE": reverse}
+    reads = {"maps_ptr": "M", "added_ptr": added, "first_ptr": first}
+    return Launch(chain, (job.heads * triton.cdiv(V, block_v),), reads, writes, scalars)

@@ -8,12 +8,28 @@ for the queries and the keys of the whole chunk, one row for each row of a stack
 decay it takes, its *span*, and then the rows that it is paired with.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from .decay import exp, levels
+from .plans import Array
 from .products import dot, summed
 from .stacks import ROWS, Stack, parts
+
+
+def masks(xp: Any, height: int, bonus: bool) -> Array:
+    """Made from indices, since a partitioned call could not hold a constant."""
+    rows, chunk = ROWS.value, ROWS.value // height
+    level, row, column = xp.meshgrid(
+        *(xp.arange(n, dtype=xp.int32) for n in (levels(chunk) + 2, rows, 2 * rows)), indexing="ij"
+    )
+    i, t, half = row % chunk, column % chunk, 1 << level
+    query = (i & half > 0) | (level == levels(chunk))
+    own = (row < chunk) & (t == i) & (not bonus)  # without a bonus, r takes its own token's decay too
+    spans = (i ^ t < half) & xp.where(query, (t < i) | own, t > i)
+    return xp.asarray(xp.where(column < rows, spans, (i ^ t) // half == 1), dtype=xp.bfloat16)
 
 
 @triton.jit

@@ -11,33 +11,21 @@ The gradients are the same scan on other arguments:
     dv: (k, q, dout) from dS, in reverse        dk: (v, dout, q) from dS', in reverse        dq: (dout, v, k) from S'
 
 They are bound by memory, so they run side by side, and only the first to read a token pays for it. To keep pace with
-the others, dq takes the spans in reverse, and *replays* each from the state that the forward pass saved for it.
+the others, dq takes the intervals in reverse, and *replays* each from the state that the forward pass saved for it.
 """
 
 import triton
 import triton.language as tl
 
+from . import tiles
 from .decay import exp, floored
-from .packing import CHUNK_RESETS, carried, document, meets_state, reads_state, writes_state
+from .packing import carried, document, reads_state, writes_state
 from .products import dot, fine_dot, operand
+from .sealing import is_finite
 from .stretches import UNIT, own, stretch
-from .tiles import (
-    Rows,
-    band,
-    chunk_rows,
-    load,
-    load_matrix,
-    matrix_rows,
-    rows_where,
-    save_state,
-    share_rows,
-    state_block,
-    store,
-    store_matrix,
-    store_vector,
-)
+from .tiles import Rows, band, chunk_rows, load, load_matrix, rows_where, state_block, store, store_matrix, store_vector
 
-SPAN = UNIT  # tokens from one saved state to the next
+INTERVAL = UNIT  # tokens from one saved state to the next
 
 
 @triton.jit
@@ -80,23 +68,15 @@ def _pick(ptrs: tl.tuple | None, n: tl.tensor) -> tl.tensor | None:
         return ptr
 
 
-VARIANT = tl.constexpr(int(__import__("os").environ.get("RV", 0)))
-
-
-@triton.jit
-def _product(x: tl.tensor, y: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
-    return fine_dot(x, y, None, 2) if FINE else dot(x, y, None, 2)
-
-
 @triton.jit
 def retention_scan(
     input_ptrs: tl.tuple,  # the q, the k and the v of each scan, and each head's log_gamma and scale
     packing_ptr: tl.tensor | None,
     first_ptrs: tl.tuple | None,  # the state that each scan starts from
     last_ptr: tl.tensor | None,  # where the first scan ends
-    states_ptr: tl.tensor | None,  # each span's S: to save, or in reverse for the last of three scans to replay
+    states_ptr: tl.tensor | None,  # each interval's S: to save, or in reverse for the last of three scans to replay
     maps_ptr: tl.tensor | None,  # each stretch's M
-    out_ptrs: tl.tuple | None,  # [batch, T, H, blocks of K, V]: each block's share
+    out_ptrs: tl.tuple | None,  # [batch, T, H, blocks of K, V]: each block's partial sum
     T: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
@@ -111,56 +91,61 @@ def retention_scan(
     """Walk one block of one head's state through time, in one of several scans that have the same types."""
     SCANS: tl.constexpr = len(input_ptrs[0])
     REPLAY: tl.constexpr = SCANS == 3
-    scan, (first, stop), per_span = tl.program_id(0) % SCANS, stretch(tl.cdiv(T, CHUNK), CHUNK), SPAN // CHUNK
-    head, share, keys, values = state_block(tl.program_id(0) // SCANS, K, V, BLOCK_K, BLOCK_V)
+    scan, (first, stop), per_interval = tl.program_id(0) % SCANS, stretch(tl.cdiv(T, CHUNK), CHUNK), INTERVAL // CHUNK
+    head, block, keys, values = state_block(tl.program_id(0) // SCANS, K, V, BLOCK_K, BLOCK_V)
     q_ptr, k_ptr, v_ptr = _pick(input_ptrs[0], scan), _pick(input_ptrs[1], scan), _pick(input_ptrs[2], scan)
     log_gamma, scale = head_constants(input_ptrs[3], head)
     replays = scan == SCANS - 1 if REPLAY else False
     reverse = ~replays if REPLAY else REVERSE
-    # The state is kept transposed, on the left of its products, where the tensor cores read it from registers.
-    S = load_matrix(_pick(first_ptrs, scan), own(head), keys, values).T
-    passing = 1.0
     if SKIP_END:
         stop = tl.where(tl.program_id(1) == (0 if REVERSE else tl.num_programs(1) - 1), first + 1, stop)
 
-    tl.assume(first < stop)  # a way round the loop would make every product in it wait
-    for step in range(first, stop):
-        chunk = first + stop - 1 - step if REVERSE else step
-        span = chunk // per_span
-        if REPLAY:
-            from_end = tl.minimum(span * per_span + per_span, stop) - 1 - chunk
-            chunk = tl.where(replays, span * per_span + from_end, chunk)
-            starts, rows = replays & (from_end == 0), matrix_rows(head * tl.cdiv(T, SPAN) + span, values.places, V)
-            rows = Rows(rows.first, rows.offsets, tl.where(starts, rows.loaded, False), rows.stored)
-            S = tl.where(starts, 0.0 if states_ptr is None else load(states_ptr, rows, keys), S)
-        elif states_ptr is not None:
-            save_state(states_ptr, S.to(OPERAND).T, head * tl.cdiv(T, SPAN) + span, keys, values, chunk % per_span == 0)
-        tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
-        q, k = operand(load(q_ptr, tokens, keys), OPERAND), operand(load(k_ptr, tokens, keys), OPERAND)
-        v = operand(load(v_ptr, tokens, values), OPERAND)
-        p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
-        entering, leaving, D, decay = _powers(log_gamma, p, n, word, reverse)
-        reading, writing = tl.where(reverse, leaving, scale * entering), tl.where(reverse, scale * entering, leaving)
-        P = (dot(q, k.T, None, 2) * (scale * D)).to(OPERAND)
-        read = dot(S, q.T, None, 2) * reading.T
-        if packing_ptr is not None:  # a factor of 0 would let a NaN through to other documents
-            read = tl.where(meets_state(word, not REVERSE, CHUNK)[None, :], read, 0.0)
-        out = dot(v.T, P.T, read, 2)
-        store(_pick(out_ptrs, scan), share_rows(tokens, share, tl.cdiv(K, BLOCK_K)), values, out.T)
-        if maps_ptr is not None:  # the states between stretches must be as fine as those of `retention_head_gradients`
-            k, v, passing = load(k_ptr, tokens, keys), load(v_ptr, tokens, values), decay * passing
-        if packing_ptr is not None and VARIANT == 0:
-            kept = meets_state(word, REVERSE, CHUNK)
-            S, k, v = carried(S, word), rows_where(kept, k), rows_where(kept, v)
-        S = decay * S + _product(v.T * writing.T, k, maps_ptr is not None)
-        if packing_ptr is not None and VARIANT == 1:
-            if tl.max(word & CHUNK_RESETS) != 0:
-                kept = meets_state(word, REVERSE, CHUNK)
-                S = _product(tl.where(kept[None, :], v.T * writing.T, 0.0), rows_where(kept, k), maps_ptr is not None)
-    if scan == 0:
-        store_matrix(last_ptr, own(head), keys, values, S.T)
-    if maps_ptr is not None:
-        store_vector(maps_ptr, own(head), keys, tl.full([BLOCK_K], 1.0, tl.float32) * passing)
+    # A reset is a factor of 0, which lets a NaN through to the end. Then a slower, sealed walk repeats the work.
+    finite = False
+    for sealed in tl.static_range(2 if packing_ptr is not None and not REVERSE else 1):
+        if not finite:
+            # The state is kept transposed, on the left of its products, where the tensor cores read it from registers.
+            S = load_matrix(_pick(first_ptrs, scan), own(head), keys, values).T
+            passing = 1.0
+            tl.assume(first < stop)  # a way round the loop would make every product in it wait
+            for step in tl.range(first, stop, num_stages=1 if sealed else None):
+                chunk = first + stop - 1 - step if REVERSE else step
+                interval = chunk // per_interval
+                if REPLAY:
+                    from_end = tl.minimum(interval * per_interval + per_interval, stop) - 1 - chunk
+                    chunk = tl.where(replays, interval * per_interval + from_end, chunk)
+                    starts = replays & (from_end == 0)
+                    rows = tiles.matrix_rows(head * tl.cdiv(T, INTERVAL) + interval, values.places, V)
+                    rows = Rows(rows.first, rows.offsets, tl.where(starts, rows.loaded, False), rows.stored)
+                    S = tl.where(starts, 0.0 if states_ptr is None else load(states_ptr, rows, keys), S)
+                elif states_ptr is not None:
+                    state, place = S.to(OPERAND).T, head * tl.cdiv(T, INTERVAL) + interval
+                    if chunk % per_interval == 0:
+                        store_matrix(states_ptr, place, keys, values, state)
+                tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
+                q, k = operand(load(q_ptr, tokens, keys), OPERAND), operand(load(k_ptr, tokens, keys), OPERAND)
+                v = operand(load(v_ptr, tokens, values), OPERAND)
+                p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
+                entering, leaving, D, decay = _powers(log_gamma, p, n, word, reverse)
+                reading = tl.where(reverse, leaving, scale * entering)
+                writing = tl.where(reverse, scale * entering, leaving)
+                P = (dot(q, k.T, None, 2) * (scale * D)).to(OPERAND)
+                read = dot(S, q.T, None, 2) * reading.T
+                if sealed:
+                    read = tl.where(reads_state(word)[None, :], read, 0.0)
+                out = dot(v.T, P.T, read, 2)
+                store(_pick(out_ptrs, scan), tiles.partial_rows(tokens, block, tl.cdiv(K, BLOCK_K)), values, out.T)
+                if maps_ptr is not None:  # the states between stretches must be as fine as the head gradients' own
+                    k, v, passing = load(k_ptr, tokens, keys), load(v_ptr, tokens, values), decay * passing
+                if sealed:
+                    kept = writes_state(word, CHUNK)
+                    S, k, v = carried(S, word), rows_where(kept, k), rows_where(kept, v)
+                S = decay * S + (dot if maps_ptr is None else fine_dot)(v.T * writing.T, k, None, 2)
+            if scan == 0:
+                store_matrix(last_ptr, own(head), keys, values, S.T)
+            if maps_ptr is not None:
+                store_vector(maps_ptr, own(head), keys, tl.full([BLOCK_K], 1.0, tl.float32) * passing)
+            finite = is_finite((S,))
 
 
 @triton.jit
@@ -170,7 +155,7 @@ def retention_head_gradients(
     dout_ptr: tl.tensor,
     initial_ptr: tl.tensor | None,
     dfinal_ptr: tl.tensor | None,
-    dconstants_ptr: tl.tensor,  # each program's share of dlog_gamma and dscale
+    dconstants_ptr: tl.tensor,  # each program's partial sums of dlog_gamma and dscale
     T: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,

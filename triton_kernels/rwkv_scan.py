@@ -18,6 +18,7 @@ diagonal. rwkv_gradients.py takes the other gradients from what the two scans sa
 import triton
 import triton.language as tl
 
+from . import tiles
 from .careful import identity, key_scale, may_be_careful, unfolded, was_careful
 from .decay import floored
 from .levels import chunk_decay, factor, whole_spans
@@ -27,21 +28,7 @@ from .rwkv_scores import chunk_scores, load_scores, store_scores
 from .sealing import is_finite, last_document
 from .stacks import chunk_stack, parts
 from .stretches import own, stretch
-from .tiles import (
-    Columns,
-    Rows,
-    block_columns,
-    chunk_rows,
-    load,
-    load_matrix,
-    load_vector,
-    load_words,
-    rows_where,
-    split_block,
-    store,
-    store_matrix,
-    store_vector,
-)
+from .tiles import block_columns, chunk_rows, load, load_matrix, load_vector, rows_where, store, store_matrix
 
 
 @triton.jit
@@ -58,8 +45,8 @@ def _decayed(
     ptrs: tl.tuple,
     spans: tl.tuple,
     log_w: tl.tensor | None,
-    tokens: Rows,
-    keys: Columns,
+    tokens: tiles.Rows,
+    keys: tiles.Columns,
     word: tl.tensor,
     scale: tl.tensor | None,
     QUERIES: tl.constexpr,
@@ -80,7 +67,7 @@ def _decayed(
 
 @triton.jit
 def _decays(
-    log_w_ptr: tl.tensor, decay_ptr: tl.tensor | None, place: tl.tensor, tokens: Rows, keys: Columns
+    log_w_ptr: tl.tensor, decay_ptr: tl.tensor | None, place: tl.tensor, tokens: tiles.Rows, keys: tiles.Columns
 ) -> tl.tuple:
     """log_w, unless the operands are decayed already, and exp(g)."""
     if decay_ptr is None:
@@ -155,7 +142,7 @@ def rwkv_scan(
     CARE: tl.constexpr = may_be_careful(HEIGHT, OPERAND)
     operand_ptrs = (query_ptrs, key_ptrs, None) if decayed_ptrs is None else decayed_ptrs
     reader_ptrs, writer_ptrs = operand_ptrs[1 if REVERSE else 0], operand_ptrs[0 if REVERSE else 1]
-    head, values = split_block(tl.program_id(0), BLOCK_V, V)
+    head, values = tiles.split_block(tl.program_id(0), BLOCK_V, V)
     (start, stop), S, M = stretch(tl.cdiv(T, CHUNK), CHUNK), (), (tl.full([BLOCK_K], 1.0, tl.float32),) * BLOCKS
     for n in tl.static_range(BLOCKS):
         S += (load_matrix(first_ptr, own(head), block_columns(n, BLOCK_K, K), values).T,)
@@ -178,8 +165,8 @@ def rwkv_scan(
             P = load_scores(known_score_ptrs, place, CHUNK)
             careful = was_careful(known_score_ptrs[3], place, CHUNK) if CARE else False
         if packing_ptr is not None and not REVERSE:
-            first_word = load_words(packing_ptr, head, chunk, 0, T, H, CHUNK)
-            S = [tl.where(reads_state(first_word), block, 0.0) for block in S]
+            first_word = tiles.load_words(packing_ptr, head, chunk, 0, T, H, CHUNK)
+            S = [tl.where(reads_state(first_word), block, 0.0) for block in S]  # type: ignore[var-annotated]
 
         v = operand(load(v_ptr, tokens, values), OPERAND).T
         if HEIGHT == 1:
@@ -193,7 +180,7 @@ def rwkv_scan(
             readers = _decayed(reader_ptrs, reading, log_w, tokens, keys, word, None, not REVERSE, OPERAND)
             scaled = block if scale is None else block * scale[None, :]
             for n in tl.static_range(HEIGHT):
-                read = read[1:] + (dot(scaled, readers[n].T, read[0], PARTS),)  # type: ignore[misc]
+                read = read[1:] + (dot(scaled, readers[n].T, read[0], PARTS),)
             if HEIGHT == 1:  # with no U to wait for, one pass over the blocks will do
                 writers = _decayed(writer_ptrs, writing, log_w, tokens, keys, word, None, REVERSE, OPERAND)
                 store_matrix(states_ptr, place, values, keys, block.to(OPERAND))
@@ -201,7 +188,7 @@ def rwkv_scan(
                 M = _pushed(M, carried(M[0] * decay, word))
             S = _pushed(S, block)
         if HEIGHT == 1:
-            (out,) = read  # type: ignore[misc]
+            (out,) = read
         else:
             if not CARE:
                 out, U = _solved(read, v, P, REVERSE, PARTS)
@@ -232,4 +219,4 @@ def rwkv_scan(
     for n in tl.static_range(BLOCKS):
         store_matrix(last_ptr, own(head), block_columns(n, BLOCK_K, K), values, S[n].T)
         if maps_ptr is not None:
-            store_vector(maps_ptr, own(head), block_columns(n, BLOCK_K, K), M[n])
+            tiles.store_vector(maps_ptr, own(head), block_columns(n, BLOCK_K, K), M[n])

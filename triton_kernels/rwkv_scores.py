@@ -3,24 +3,13 @@
 import triton
 import triton.language as tl
 
-from . import levels
+from . import levels, tiles
 from .careful import folded, identity, key_scale, may_be_careful, needs_care
 from .decay import MILD_LOG_W, exp, floored
 from .packing import meets_state
 from .products import dot, summed
 from .stacks import ROWS, Stack, causal, chunk_stack, load_stack, store_stack
-from .tiles import (
-    Rows,
-    block_columns,
-    chunk_rows,
-    in_band,
-    load,
-    load_matrix,
-    load_vector,
-    rows_where,
-    store_matrix,
-    store_vector,
-)
+from .tiles import block_columns, chunk_rows, load, load_matrix, load_vector, rows_where, store_matrix
 from .triangular import invert
 
 
@@ -52,7 +41,7 @@ def chunk_scores(
     u_ptr: tl.tensor | None,
     masks_ptr: tl.tensor,
     head: tl.tensor,
-    tokens: Rows,
+    tokens: tiles.Rows,
     stack: Stack,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -60,12 +49,12 @@ def chunk_scores(
 ) -> tl.tuple:
     """rk, and in RWKV7 also ak, rb and Inv. Then whether the chunk is careful, and so has them folded."""
     CHUNK: tl.constexpr = tokens.offsets.shape[0]
-    P, same_token = tl.zeros([ROWS, ROWS], tl.float32), in_band(stack.i, stack.i, stack.i)
+    P, same_token = tl.zeros([ROWS, ROWS], tl.float32), tiles.in_band(stack.i, stack.i, stack.i)
     for block in tl.range(tl.cdiv(K, BLOCK_K), disable_licm=True):
         keys = block_columns(block, BLOCK_K, K)
         q, k = load_stack(query_ptrs, stack, keys), load_stack(key_ptrs, stack, keys)
         log_w = floored(load(log_w_ptr, tokens, keys))
-        if u_ptr is not None:
+        if u_ptr is not None:  # the bonus
             own = tl.sum(load_vector(u_ptr, head, keys)[None, :] * q * k, 1)
             P = levels.scores(masks_ptr, q, k, log_w, stack, P + tl.where(same_token, own[:, None], 0.0), OPERAND)
         elif is_harsh(log_w):
@@ -75,7 +64,7 @@ def chunk_scores(
             decay, growth = mild_factors(masks_ptr, log_w, stack, OPERAND)
             P = dot(q * decay, (k * growth).to(OPERAND).T, P)
     P, careful = causal(P, stack), False
-    if u_ptr is not None:
+    if len(key_ptrs) == 1:
         return (P.to(OPERAND),), careful
     else:
         rk, ak, rb, ab = _quarters(P.to(OPERAND))
@@ -144,4 +133,4 @@ def rwkv_scores(
                 if n == 1 and may_be_careful(len(key_ptrs), OPERAND):
                     x *= 1 / key_scale(levels.chunk_decay(log_w))[None, :]
                 store_stack(decayed_ptrs[n], stack, keys, rows_where(meets_state(stack.word, n == 0, CHUNK), x))
-            store_vector(decayed_ptrs[2], tl.program_id(0), keys, levels.chunk_decay(log_w))
+            tiles.store_vector(decayed_ptrs[2], tl.program_id(0), keys, levels.chunk_decay(log_w))

@@ -4,13 +4,38 @@ The grid's second axis counts the stretches, and states are [batch, H, stretches
 enters it to M S + N. M is a matrix in RWKV7, and one column, the diagonal, in the other recurrences. In reverse the
 state's gradient follows a map of the same form.
 
-The functions here only compute on indices, so Triton and Gluon kernels both call them.
+The kernels' functions here only compute on indices, so Triton and Gluon kernels both call them.
 """
 
 import triton
 import triton.language as tl
 
+from .arrays import identity
+from .plans import Compute, Job, Plan
+
 UNIT = tl.constexpr(256)  # a stretch is a whole number of these tokens, and so of every kernel's chunks
+FEWEST = 4  # stretches: with fewer, the summaries cost about what they save
+RESIDENT_WARPS = 8  # of these kernels, on one multiprocessor
+
+
+def whole_parts(T: int, wanted: int) -> int:
+    """How many parts of whole units time falls into, up to so many. None of them is empty."""
+    units = triton.cdiv(T, UNIT.value)
+    return triton.cdiv(units, triton.cdiv(units, wanted))
+
+
+def count(job: Job, warps: int, fewest: int = FEWEST) -> int:
+    """How many stretches, each walked by so many warps, fill the GPU."""
+    wanted = min(RESIDENT_WARPS * job.gpu.multiprocessors // warps, triton.cdiv(job.T, UNIT.value))
+    return 1 if wanted < fewest else whole_parts(job.T, wanted)
+
+
+def origins(job: Job) -> Plan:
+    """The states to walk from: M is the walk from the `identity` with no values, and N the walk from the `origin`."""
+    return [
+        Compute("identity", lambda xp: identity(xp, job.states("", job.K).shape, xp.float32)),
+        Compute("origin", lambda xp: xp.zeros(job.states("").shape, dtype=xp.float32)),
+    ]
 
 
 @triton.jit

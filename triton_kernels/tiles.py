@@ -76,14 +76,14 @@ def state_block(
 ) -> tl.tuple:
     """The head, the number of the block of K, and the columns of one block of a state."""
     place, values = split_block(place, BLOCK_V, V)
-    share = place % tl.cdiv(K, BLOCK_K)
-    return place // tl.cdiv(K, BLOCK_K), share, block_columns(share, BLOCK_K, K), values
+    block = place % tl.cdiv(K, BLOCK_K)
+    return place // tl.cdiv(K, BLOCK_K), block, block_columns(block, BLOCK_K, K), values
 
 
 @triton.jit
-def share_rows(tokens: Rows, share: tl.tensor, count: tl.tensor) -> Rows:
-    """The same tokens in an array [batch, T, H, count, V]."""
-    return Rows(tokens.first * count + share, tokens.offsets * count, tokens.loaded, tokens.stored)
+def partial_rows(tokens: Rows, block: tl.tensor, count: tl.tensor) -> Rows:
+    """The same tokens in one block's partial sum, in an array [batch, T, H, count, V]."""
+    return Rows(tokens.first * count + block, tokens.offsets * count, tokens.loaded, tokens.stored)
 
 
 @triton.jit
@@ -141,14 +141,6 @@ def load_matrix(ptr: tl.tensor | None, n: tl.tensor, rows: Columns, columns: Col
 @triton.jit
 def store_matrix(ptr: tl.tensor | None, n: tl.tensor, rows: Columns, columns: Columns, x: tl.tensor) -> None:
     store(ptr, matrix_rows(n, rows.places, rows.width), columns, x)
-
-
-@triton.jit
-def save_state(
-    ptr: tl.tensor | None, state: tl.tensor, span: tl.tensor, keys: Columns, values: Columns, wanted: tl.tensor
-) -> None:
-    if wanted:
-        store_matrix(ptr, span, keys, values, state)
 
 
 @triton.jit

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxlin.kernels.recurrences import Recurrence
+
 _KINDS: dict[str, tuple[tuple[DTypeLike, ...], str]] = {
     "float": ((jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64), "bfloat16, float16 or float32"),
     "bool": ((jnp.bool_,), "bool"),
@@ -36,19 +38,24 @@ def _fits(op: str, name: str, x: np.ndarray) -> None:
             )
 
 
-def sequences(op: str, **given: ArrayLike) -> dict[str, jax.Array]:
-    """Check `v` [..., T, H, V] and the arrays [..., T, H, K], one of which is `k`."""
-    arrays = {name: array(op, name, x, "float") for name, x in given.items()}
-    shape = arrays["k"].shape
-    if len(shape) < 3:
-        raise ValueError(f"{op}: k must have shape [..., T, H, K], got {shape}. Split its channels into heads.")
-    for name, x in arrays.items():
-        wanted = (*shape[:-1], *x.shape[-1:]) if name == "v" else shape
-        if x.shape != wanted:
-            expected = f"k's shape {shape}" + (" on all but the last axis" if name == "v" else "")
-            swapped = x.shape == (*wanted[:-3], wanted[-2], wanted[-3], wanted[-1])
-            hint = "Time comes before heads." if swapped else "Its axes are [..., T, H, width]."
-            raise ValueError(f"{op}: {name} must have {expected}, got {x.shape}. {hint}")
+def sequences(recurrence: Recurrence, **given: ArrayLike) -> dict[str, jax.Array]:
+    """Check the arrays against their declared axes. `k` decides the sizes, then `v`."""
+    op, declared = recurrence.name, recurrence.sequences
+    arrays = {name: array(op, name, given[name], "float") for name in declared}
+    lead, sizes = arrays["k"].shape[:-3], dict[str, int]()
+    for name in dict.fromkeys(["k", "v", *declared]):
+        axes, shape = "T" + declared[name], arrays[name].shape
+        if len(shape) == len(lead) + len(axes):
+            sizes = dict(zip(axes, shape[len(lead) :], strict=True)) | sizes
+        wanted = (*lead, *(sizes.get(axis, axis) for axis in axes))
+        if shape != wanted:
+            expected = f"[..., {', '.join(axes)}]" + (f" = {wanted}".replace("'", "") if sizes else "")
+            swapped = shape == (*lead, wanted[len(lead) + 1], wanted[len(lead)], *wanted[len(lead) + 2 :])
+            hint = "Time comes before heads." if swapped else "k and v give the sizes."
+            hint = hint if sizes else "Split its channels into heads."
+            raise ValueError(f"{op}: {name} must have shape {expected}, got {shape}. {hint}")
+    if "G" in sizes and sizes["H"] % max(sizes["G"], 1):
+        raise ValueError(f"{op}: k's heads must divide v's {sizes['H']}, got {sizes['G']}. Several heads share a key.")
     return arrays
 
 

@@ -1,21 +1,18 @@
 """The options that all ops share, settled at the entrance."""
 
-import functools
-import importlib
 import typing
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlin import device, reference, time_axis
+from jaxlin import device, time_axis
 from jaxlin.device import IN_JAX
+from jaxlin.kernels.plans import GPU
 from jaxlin.ops import checks
-from jaxlin.packing import Packing, zero_if_reset_first, zero_masked
 
 Implementation = Literal["triton", "triton_portable", "interpret", "xla", "reference"]
 
@@ -50,11 +47,8 @@ def given(
 
 def _typed_like(n: ArrayLike | None, ids: ArrayLike | None) -> ArrayLike | None:
     """A Python int has no dtype, and the default one cannot hold every uint32."""
-    return (
-        np.uint32(n)
-        if type(n) is int and getattr(ids, "dtype", None) in (np.uint32, np.uint64) and 0 <= n < 2**32
-        else n
-    )
+    unsigned = getattr(ids, "dtype", None) in (np.uint32, np.uint64)
+    return np.uint32(n) if type(n) is int and unsigned and 0 <= n < 2**32 else n
 
 
 def check_document_is_known(op: str, options: dict[str, jax.Array]) -> None:
@@ -77,7 +71,7 @@ def broadcast(op: str, options: dict[str, jax.Array], tokens: tuple[int, ...], *
 
 def axes(options: dict[str, jax.Array], state: str = "...") -> dict[str, str]:
     """The options' axes, as `sharding.on_shards` takes them."""
-    return {name: {"initial_state": state, "initial_segment_id": "..."}.get(name, "...t") for name in options}
+    return {name: {"initial_state": state, "initial_segment_id": "..."}.get(name, "...T") for name in options}
 
 
 def state_dtype(inputs: Iterable[jax.Array]) -> DTypeLike:
@@ -87,29 +81,8 @@ def state_dtype(inputs: Iterable[jax.Array]) -> DTypeLike:
 def target(op: str, implementation: Implementation, time_axis_name: str | None) -> device.Target:
     capability = device.NO_GPU if implementation == "interpret" else device.compute_capability()
     time_axis.check(op, time_axis_name)
-    return device.Target(implementation, capability, time_axis_name)
-
-
-def backend(op: str, target: device.Target) -> Callable[..., Any]:
-    """The function of (inputs, state, packing) that runs this op. Only the kernels take None for a state of zeros."""
-    if target.in_jax:
-        module = reference if target.implementation == "reference" else importlib.import_module(f"jaxlin.xla.{op}")
-        return functools.partial(_with_masked_outputs, getattr(module, op))
-    # Imported only now, since Triton is slow to import and exists only on Linux.
-    return functools.partial(getattr(importlib.import_module(f"jaxlin.triton.{op}"), op), target=target)
-
-
-def _with_masked_outputs(
-    function: Callable[..., Any], inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None
-) -> tuple[Any, jax.Array]:
-    """Zero the masked tokens' outputs, and so their cotangents, which may be NaN. The kernels do both themselves."""
-    out, state = function(inputs, zero_if_reset_first(state, packing), packing)
-    return jax.tree.map(lambda x: zero_masked(x, packing), out), state
-
-
-def savable[T](target: device.Target, results: T) -> T:
-    """The results, under the name that a `jax.checkpoint` policy saves them by. The kernels name their own."""
-    return jax.tree.map(lambda x: checkpoint_name(x, "jaxlin"), results) if target.in_jax else results
+    gpu = GPU(capability, device.multiprocessors(), implementation != "triton")
+    return device.Target(implementation, gpu, time_axis_name)
 
 
 def implementation(

@@ -29,8 +29,8 @@ def positions(
     if before is not None:
         options.check_document_is_known(op, common)
     before = jnp.broadcast_to(jnp.uint32(0 if before is None else before), x.shape[:-2])
-    target, axes = options.target(op, "xla", time_axis_name), ("...th", "...", options.axes(common))
-    return sharding.on_shards(_count, target, axes, ("...t", "..."), x, before, common)
+    target, axes = options.target(op, "xla", time_axis_name), ("...TH", "...", options.axes(common))
+    return sharding.on_shards(_count, target, axes, ("...T", "..."), x, before, common)()
 
 
 def _count(
@@ -44,7 +44,7 @@ def _count(
     M, N = jnp.uint32(~resets.any(-1)), mask.sum(-1, jnp.uint32) - jnp.maximum(starts.max(-1, initial=0), 1) + 1
     if axis is not None:
         before = time_axis.on_first_device(before, axis)
-        before += time_axis.incoming(M[..., None], (M * before + N)[..., None], axis)[..., 0]
+        before = time_axis.entering(M[..., None], (M * before + N)[..., None], before[..., None], axis)[..., 0]
     last = M * before + N
     counts = jnp.where(starts == 0, before[..., None] + counts, counts - starts + 1)
     return counts, last if axis is None else time_axis.from_last_device(last, axis)
@@ -69,7 +69,7 @@ def last_segment_id(
     ids = {name: y for name, y in common.items() if name != "mask"}
     common |= jax.tree.map(lambda y: y.astype(_holding(op, [each.dtype for each in ids.values()])), ids)
     target = options.target(op, "xla", time_axis_name)
-    return sharding.on_shards(_last, target, ("...th", options.axes(common)), "...", x, common)
+    return sharding.on_shards(_last, target, ("...TH", options.axes(common)), "...", x, common)()
 
 
 def _holding(op: str, dtypes: list[jnp.dtype]) -> DTypeLike:

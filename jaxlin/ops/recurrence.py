@@ -1,38 +1,45 @@
 """The way from a recurrence's checked arguments to its back end."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxlin import device, sharding, time_axis
-from jaxlin.ops import checks, options
+from jaxlin.kernels.arrays import identity
+from jaxlin.kernels.plans import Arrays
+from jaxlin.kernels.recurrences import Recurrence
+from jaxlin.ops import backends, checks, options
 from jaxlin.ops.scale import scaled
-from jaxlin.packing import Packing, pack
+from jaxlin.packing import pack
 from jaxlin.sharding import vary_like
 
 MAX_K, MAX_V = 256, 512
-MAX_CHANNELS = 2**22  # the kernels count the elements within a chunk, and within its shares, in 32 bits
+MAX_CHANNELS = 2**22  # the kernels count the elements within a chunk, and within its partial sums, in 32 bits
 
 
 def run(
-    op: str,
+    declared: Recurrence,
     sequences: dict[str, jax.Array],
-    parameters: tuple[jax.Array, ...],
+    parameters: dict[str, ArrayLike],
     scale: ArrayLike,
     common: dict[str, jax.Array],
     time_axis_name: str | None,
     implementation: options.Implementation | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The back end gets `sequences`, the query first, and then `parameters`, repeated for each row."""
+    """`sequences` come from `checks.sequences`, and `common` from `options.given`."""
+    op, k, v = declared.name, sequences["k"], sequences["v"]
+    sizes = {"H": v.shape[-2], "K": k.shape[-1], "V": v.shape[-1]}
+    checked = {
+        name: checks.parameter(op, name, parameters[name], **{axis: sizes[axis] for axis in axes})
+        for name, axes in declared.parameters.items()
+    }
     checks.scalar(op, "scale", scale)
-    implementation = options.implementation(op, implementation, sequences, too_large(sequences["k"], sequences["v"]))
-    factor = None if isinstance(scale, int | float) and scale == 1 else scale
-    target = options.target(op, implementation, time_axis_name)
-    return _run(op, tuple(sequences), sequences, parameters, factor, common, target)
+    target = options.target(op, options.implementation(op, implementation, sequences, too_large(k, v)), time_axis_name)
+    return _run(
+        declared, target, sequences, checked, None if isinstance(scale, int | float) and scale == 1 else scale, common
+    )
 
 
 def too_large(k: jax.Array | jax.ShapeDtypeStruct, v: jax.Array | jax.ShapeDtypeStruct) -> str | None:
@@ -47,63 +54,50 @@ def too_large(k: jax.Array | jax.ShapeDtypeStruct, v: jax.Array | jax.ShapeDtype
     return next((limit for holds, limit in limits if not holds), None)
 
 
-@functools.partial(jax.jit, static_argnames=("op", "order", "target"))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(
-    op: str,
-    order: tuple[str, ...],
-    sequences: dict[str, jax.Array],
-    parameters: tuple[jax.Array, ...],
-    scale: jax.Array | None,
-    common: dict[str, jax.Array],
+    declared: Recurrence,
     target: device.Target,
-) -> tuple[jax.Array, jax.Array]:
-    (*tokens, H, K), V = sequences["k"].shape, sequences["v"].shape[-1]
-    common = options.broadcast(op, common, tuple(tokens), H=H, K=K, V=V)
-    axes = "...th-", tuple("h-"[: x.ndim] for x in parameters), "", options.axes(common, state="...h--")
-    local = functools.partial(_run_locally, op, order)
-    return sharding.on_shards(local, target, axes, ("...th-", "...h--"), sequences, parameters, scale, common)
-
-
-def _run_locally(
-    op: str,
-    order: tuple[str, ...],
-    target: device.Target,
-    sequences: dict[str, jax.Array],
-    parameters: tuple[jax.Array, ...],
+    sequences: Arrays,
+    parameters: Arrays,
     scale: jax.Array | None,
     common: dict[str, jax.Array],
 ) -> tuple[jax.Array, jax.Array]:
-    (query, *others), v, axis = (sequences[name] for name in order), sequences["v"], target.time_axis_name
-    dtype, in_jax = options.state_dtype(sequences.values()), target.in_jax
+    *tokens, H, V = sequences["v"].shape
+    common = options.broadcast(declared.name, common, tuple(tokens), H=H, K=sequences["k"].shape[-1], V=V)
+    timed = {name: f"...T{axes}" for name, axes in declared.sequences.items()}
+    axes = timed, declared.parameters, "", options.axes(common, "...HKV")
+    local = functools.partial(_locally, declared)
+    return sharding.on_shards(local, target, axes, ("...THV", "...HKV"), sequences, parameters, scale, common)()
+
+
+def _locally(
+    declared: Recurrence,
+    target: device.Target,
+    sequences: Arrays,
+    parameters: Arrays,
+    scale: jax.Array | None,
+    common: dict[str, jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    """On one device's shards. The back end gets the parameters repeated for each row."""
+    query, v, axis = sequences[declared.query], sequences["v"], target.time_axis_name
+    (*lead, _, H, V), K, dtype = v.shape, query.shape[-1], options.state_dtype(sequences.values())
     packing = pack(common, axis)
-    zeros = jnp.zeros((*v.shape[:-3], *query.shape[-2:], v.shape[-1]), dtype)
-    state = common.get("initial_state", zeros).astype(dtype)
+    state = common.get("initial_state", jnp.zeros((*lead, H, K, V), dtype)).astype(dtype)
     if query.size == 0 or v.size == 0:
         return jnp.zeros_like(v), state
-    inputs = (query, *others, *(jax.lax.broadcast(x.astype(dtype), v.shape[:-3]) for x in parameters))
+    inputs = {**sequences, **{name: jax.lax.broadcast(x.astype(dtype), lead) for name, x in parameters.items()}}
     state = state if axis is None else time_axis.on_first_device(state, axis)
     operands = inputs, state, packing, None if scale is None else scale.astype(dtype)
-    (inputs, state, packing, scale), backend = vary_like(operands, operands), options.backend(op, target)
-    if in_jax and axis is not None:  # the kernels do this within their passes, where the gradient costs less
-        M, N = _map(backend, inputs, order, state, packing), backend(inputs, state, packing)[1]
-        state += time_axis.incoming(M, N, axis)
+    (inputs, state, packing, scale), backend = vary_like(operands, operands), backends.recurrence(declared, target)
+    if target.in_jax and axis is not None:  # the kernels' plans have this step, where its gradient costs less
+        width = K if declared.low_rank else 1
+        no_values = inputs | {"v": jnp.zeros((*v.shape[:-1], width), dtype)}
+        M = backend(*vary_like((no_values, identity(jnp, (*lead, H, K, width), dtype)), state), packing)[1]
+        state = time_axis.entering(M, backend(inputs, state, packing)[1], state, axis)
     if scale is not None:
-        wide = in_jax or any(x.dtype == dtype for name, x in sequences.items() if name != "log_w")
-        backend = functools.partial(scaled, backend, scale, dtype if wide else query.dtype, axis)
-    out, state = backend(inputs, state if in_jax or "initial_state" in common else None, packing)
-    out, state = options.savable(target, (out.astype(v.dtype), state))
+        wide = target.in_jax or any(x.dtype == dtype for name, x in sequences.items() if name != "log_w")
+        backend = functools.partial(scaled, backend, declared.query, scale, dtype if wide else query.dtype, axis)
+    out, state = backend(inputs, state if target.in_jax or "initial_state" in common else None, packing)
+    out, state = backends.savable(target, (out.astype(v.dtype), state))
     return out, state if axis is None else time_axis.from_last_device(state, axis)
-
-
-def _map(
-    backend: Callable[..., Any],
-    inputs: tuple[jax.Array, ...],
-    order: tuple[str, ...],
-    state: jax.Array,
-    packing: Packing | None,
-) -> jax.Array:
-    """The M of time_axis.py: what becomes of the identity without values. It is diagonal unless `a` reads the state."""
-    width, n = state.shape[-2] if "a" in order else 1, order.index("v")
-    values = jnp.zeros((*inputs[n].shape[:-1], width), state.dtype)
-    operands = (*inputs[:n], values, *inputs[n + 1 :]), time_axis.identity((*state.shape[:-1], width), state.dtype)
-    return backend(*vary_like(operands, state), packing)[1]

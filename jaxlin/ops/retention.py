@@ -6,6 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxlin import time_axis
+from jaxlin.kernels.recurrences import RETENTION
 from jaxlin.ops import checks, options, recurrence
 
 
@@ -31,11 +32,19 @@ def retention(
         S_t   = exp(log_gamma) S_{t-1} + k_t v_t'
         out_t = scale * q_t' S_t
 
-    `q` is [..., T, H, K]. `log_gamma` is [H], at most 0, and `retnet_log_gamma(H)` by default. Inside a
-    `shard_map` or `pmap` that may have split the heads, it must be given. `scale` is K ** -0.5 by default. The other
-    arguments and the results are those of `rwkv7`.
+    `q` and `k` are [..., T, H, K], and `v` is [..., T, H, V]. `log_gamma` is [H], at most 0, and `retnet_log_gamma(H)`
+    by default; inside a `shard_map` or `pmap` that may have split the heads, it must be given. `scale` is K ** -0.5 by
+    default. It returns the output [..., T, H, V] in v's dtype, and the final state [..., H, K, V] in float32.
+
+    `initial_state` is zeros by default. `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the
+    tokens that count; all are [..., T]. `initial_segment_id` [...] is the id of the last token that the state saw.
+    `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
+
+    >>> x = jnp.ones((3, 1, 1))
+    >>> jaxlin.retention(x, x, x, log_gamma=jnp.zeros(1), segment_ids=jnp.array([0, 0, 1]))[0].ravel().tolist()
+    [1.0, 2.0, 1.0]
     """
-    sequences = checks.sequences("retention", q=q, k=k, v=v)
+    sequences = checks.sequences(RETENTION, q=q, k=k, v=v)
     H, K = sequences["k"].shape[-2:]
     if log_gamma is None:
         _check_all_heads_are_here(time_axis_name)
@@ -43,13 +52,17 @@ def retention(
     scale = max(K, 1) ** -0.5 if scale is None else scale
     checks.scalar("retention", "scale", scale)
     # The back ends take the scale with the decay: it is rarely 1 here, and the kernels apply it at no cost.
-    parameters = checks.parameter("retention", "log_gamma", log_gamma, H=H), jnp.full(H, scale)
+    parameters = {"log_gamma": log_gamma, "scale": jnp.full(H, scale, float)}
     common = options.given("retention", initial_state, resets, segment_ids, mask, initial_segment_id)
-    return recurrence.run("retention", sequences, parameters, 1.0, common, time_axis_name, implementation)
+    return recurrence.run(RETENTION, sequences, parameters, 1.0, common, time_axis_name, implementation)
 
 
 def retnet_log_gamma(H: int) -> np.ndarray:
-    """RetNet's decays for a layer of H heads, as `retention` takes them: log1p(-2 ** (-5 - h)) for head h."""
+    """RetNet's decays for a layer of H heads, as `retention` takes them: log1p(-2 ** (-5 - h)) for head h.
+
+    >>> np.exp(jaxlin.retnet_log_gamma(2)).round(6).tolist()
+    [0.96875, 0.984375]
+    """
     if not isinstance(H, int | np.integer) or H < 0:
         raise ValueError(f"retnet_log_gamma: H must be an int >= 0, got {H!r}. Pass the whole layer's count of heads.")
     return np.log1p(-(2.0 ** (-5 - np.arange(H))))

@@ -3,6 +3,7 @@
 import jax
 from jax.typing import ArrayLike
 
+from jaxlin.kernels.recurrences import RWKV6
 from jaxlin.ops import checks, options, recurrence
 
 
@@ -29,10 +30,17 @@ def rwkv6(
         S_t   = diag(exp(log_w_t)) S_{t-1} + k_t v_t'
         out_t = scale * r_t' (S_{t-1} + diag(u) k_t v_t')
 
-    `u`, the bonus of the current token, is [H, K]. The other arguments and the results are those of `rwkv7`.
+    `r`, `k` and `log_w` (any value <= 0) are [..., T, H, K], `v` is [..., T, H, V], and the bonus `u` is [H, K]. It
+    returns the output [..., T, H, V] in v's dtype, and the final state [..., H, K, V] in float32.
+
+    `initial_state` is zeros by default. `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the
+    tokens that count; all are [..., T]. `initial_segment_id` [...] is the id of the last token that the state saw.
+    `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
+
+    >>> x = jnp.ones((3, 1, 1))
+    >>> jaxlin.rwkv6(x, x, x, log_w=0 * x, u=x[0] / 2)[0].ravel().tolist()
+    [0.5, 1.5, 2.5]
     """
-    sequences = checks.sequences("rwkv6", r=r, log_w=log_w, k=k, v=v)
-    H, K = sequences["k"].shape[-2:]
+    sequences = checks.sequences(RWKV6, r=r, log_w=log_w, k=k, v=v)
     common = options.given("rwkv6", initial_state, resets, segment_ids, mask, initial_segment_id)
-    bonus = checks.parameter("rwkv6", "u", u, H=H, K=K)
-    return recurrence.run("rwkv6", sequences, (bonus,), scale, common, time_axis_name, implementation)
+    return recurrence.run(RWKV6, sequences, {"u": u}, scale, common, time_axis_name, implementation)

@@ -3,6 +3,7 @@
 import jax
 from jax.typing import ArrayLike
 
+from jaxlin.kernels.recurrences import RWKV7
 from jaxlin.ops import checks, options, recurrence
 
 
@@ -56,9 +57,11 @@ def rwkv7(
 
     Returns:
         The output [..., T, H, V] in v's dtype, and the final state [..., H, K, V] in float32.
+
+    >>> x = jnp.ones((3, 1, 1))  # with a.b = -1, each token replaces what the state held
+    >>> jaxlin.rwkv7(x, x, 5 * x, log_w=0 * x, a=-x, b=x)[0].ravel().tolist()
+    [5.0, 5.0, 5.0]
     """
-    sequences = {"r": r, "log_w": log_w, "k": k, "v": v, "a": a, "b": b}
+    sequences = checks.sequences(RWKV7, r=r, log_w=log_w, k=k, v=v, a=a, b=b)
     common = options.given("rwkv7", initial_state, resets, segment_ids, mask, initial_segment_id)
-    return recurrence.run(
-        "rwkv7", checks.sequences("rwkv7", **sequences), (), scale, common, time_axis_name, implementation
-    )
+    return recurrence.run(RWKV7, sequences, {}, scale, common, time_axis_name, implementation)

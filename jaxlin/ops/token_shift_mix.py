@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxlin import device, sharding, time_axis
-from jaxlin.ops import checks, options
+from jaxlin.ops import backends, checks, options
 from jaxlin.packing import pack
 from jaxlin.sharding import vary_like
 
@@ -29,16 +29,17 @@ def token_shift_mix(
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """RWKV's token shift: M mixtures of each token with the one before it.
 
-    Args:
-        x: tokens, [..., T, C].
-        mix: the weights, [M, C].
-        delta: [..., T, C]. By default the previous token minus x.
-        initial_state: the token before the first, [..., C], broadcast over the leading axes. Zeros by default.
-        resets, segment_ids, initial_segment_id, mask, time_axis_name, implementation: as in `rwkv7`. The token
-            before a reset counts as zeros.
+    `x` and `delta` are [..., T, C], and `mix` is [M, C]. It returns the M arrays `x + delta * mix[m]` in x's dtype, and
+    the state: the last unmasked token, [..., C] in float32. By default `delta` is the previous token minus x. Before
+    the first token stands `initial_state`, and before a document's first, zeros.
 
-    Returns:
-        The M arrays `x + delta * mix[m]` in x's dtype, and the last unmasked token [..., C] in float32.
+    `initial_state` is zeros by default. `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the
+    tokens that count; all are [..., T]. `initial_segment_id` [...] is the id of the last token that the state saw.
+    `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
+
+    >>> (previous,), last = jaxlin.token_shift_mix(jnp.array([[1.0], [2.0], [3.0]]), jnp.ones((1, 1)))
+    >>> previous.ravel().tolist(), last.tolist()
+    ([0.0, 1.0, 2.0], [3.0])
     """
     x, mix = checks.array(OP, "x", x, "float"), checks.array(OP, "mix", mix, "float")
     if x.ndim < 2:
@@ -55,31 +56,30 @@ def token_shift_mix(
     too_large = f"T < {options.MAX_T}, got {x.shape[-2]}" if x.shape[-2] >= options.MAX_T else None
     implementation = options.implementation(OP, implementation, arrays, too_large)
     common = options.given(OP, initial_state, resets, segment_ids, mask, initial_segment_id)
-    return _run(tuple(arrays.values()), mix, common, options.target(OP, implementation, time_axis_name))
+    return _run(arrays, mix, common, options.target(OP, implementation, time_axis_name))
 
 
 @functools.partial(jax.jit, static_argnames="target")
 def _run(
-    sequences: tuple[jax.Array, ...], mix: jax.Array, common: dict[str, jax.Array], target: device.Target
+    sequences: dict[str, jax.Array], mix: jax.Array, common: dict[str, jax.Array], target: device.Target
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
-    common = options.broadcast(OP, common, sequences[0].shape[:-1], C=mix.shape[1])
-    axes = "...th", "-h", options.axes(common, state="...h")
-    return sharding.on_shards(_run_locally, target, axes, ("...th", "...h"), sequences, mix, common)
+    common = options.broadcast(OP, common, sequences["x"].shape[:-1], C=mix.shape[1])
+    axes = "...TH", "MH", options.axes(common, state="...H")  # channels are split as heads are
+    return sharding.on_shards(_locally, target, axes, ("...TH", "...H"), sequences, mix, common)()
 
 
-def _run_locally(
-    target: device.Target, sequences: tuple[jax.Array, ...], mix: jax.Array, common: dict[str, jax.Array]
+def _locally(
+    target: device.Target, sequences: dict[str, jax.Array], mix: jax.Array, common: dict[str, jax.Array]
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
-    x, dtype, axis = sequences[0], options.state_dtype(sequences), target.time_axis_name
+    x, dtype, axis = sequences["x"], options.state_dtype(sequences.values()), target.time_axis_name
     packing = pack(common, axis)
     state = common.get("initial_state", jnp.zeros((*x.shape[:-2], x.shape[-1]))).astype(dtype)
     if x.size == 0:
         return (x,) * len(mix), state
     if axis is not None:
         state = time_axis.token_before(x, common.get("mask"), state, axis)
-    # The back ends see the channels as one head: (x, mix) or (x, mix, delta), with sequences of [..., T, 1, C].
-    first, *delta = (y[..., None, :] for y in sequences)
-    operands = ((first, jax.lax.broadcast(mix.astype(dtype), x.shape[:-2]), *delta), state, packing)
-    mixed, state = options.backend(OP, target)(*vary_like(operands, operands))
-    mixed, state = options.savable(target, (tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state))
+    inputs = {name: y[..., None, :] for name, y in sequences.items()}  # the back ends see the channels as one head
+    operands = inputs | {"mix": jax.lax.broadcast(mix.astype(dtype), x.shape[:-2])}, state, packing
+    mixed, state = backends.token_shift_mix(target)(*vary_like(operands, operands))
+    mixed, state = backends.savable(target, (tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state))
     return mixed, state if axis is None else time_axis.from_last_device(state, axis)

@@ -1,7 +1,6 @@
 """The formulas of xla/formulas.py, fused where there are kernels. Only the layers call them."""
 
 import functools
-import importlib
 
 import jax
 
@@ -30,11 +29,11 @@ def tokenwise(
 
 @functools.partial(jax.jit, static_argnames=("name", "target"))
 def _run(name: str, arrays: Arrays, parameters: Arrays, target: device.Target) -> tuple[Arrays, jax.Array]:
-    local = functools.partial(_run_locally, name)
-    return sharding.on_shards(local, target, ("...th-", "h-"), "...th-", arrays, parameters)
+    local = functools.partial(_locally, name)
+    return sharding.on_shards(local, target, ("...THN", "HN"), "...THN", arrays, parameters)()
 
 
-def _run_locally(name: str, target: device.Target, arrays: Arrays, parameters: Arrays) -> tuple[Arrays, jax.Array]:
+def _locally(name: str, target: device.Target, arrays: Arrays, parameters: Arrays) -> tuple[Arrays, jax.Array]:
     first, dtype = arrays[0], options.state_dtype(arrays)
 
     @jax.checkpoint  # or the backward pass would keep each float32 step
@@ -46,5 +45,6 @@ def _run_locally(name: str, target: device.Target, arrays: Arrays, parameters: A
         return in_jax(arrays, parameters), first
     results = len(jax.eval_shape(in_jax, arrays, parameters))
     operands = arrays, tuple(jax.lax.broadcast(x.astype(dtype), first.shape[:-3]) for x in parameters)
-    kernels = importlib.import_module("jaxlin.triton.tokenwise")
-    return kernels.tokenwise(name, results, *vary_like(operands, operands), target)
+    from jaxlin.triton import ops  # only now: Triton is slow to import, and exists only on Linux
+
+    return ops.tokenwise(name, results, *vary_like(operands, operands), target)

@@ -4,7 +4,6 @@ Tracing a pass notes its launches. When JAX first lowers a pass, each noted laun
 in a thread. jax-triton and jaxlib keep the kernels, and the real launches find them there.
 """
 
-import contextvars
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +13,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-type Launches = dict[Hashable, Callable[[], None]]
+from jaxlin.kernels.plans import Arrays, Launch
 
-_tracing: contextvars.ContextVar[Launches] = contextvars.ContextVar("launches")
 _compiled: set[Hashable] = set()
 
 
@@ -24,18 +22,20 @@ class Together:
     """Passes that run if one of them does."""
 
     def __init__(self) -> None:
-        self._passes: dict[str, Launches] = {}
+        self._passes: dict[Hashable, dict[Hashable, Callable[[], None]]] = {}
 
-    def add(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The same pass. `vmap` and sharding trace it anew, and only the last trace is lowered."""
+    def begin(self, name: Hashable, arrays: Arrays) -> dict[str, Any]:
+        """The same operands of a pass. `vmap` and sharding trace it anew, and only the last trace is lowered."""
+        self._passes[name] = {}
+        return dict(zip(arrays, _compile_p.bind(*arrays.values(), together=self), strict=True))
 
-        def traced(*operands: Any) -> Any:
-            self._passes[name] = {}
-            _tracing.set(self._passes[name])
-            arrays, structure = jax.tree.flatten(operands)
-            return function(*jax.tree.unflatten(structure, _compile_p.bind(*arrays, together=self)))
-
-        return traced
+    def note(self, name: Hashable, launch: Launch, capability: int, run: Callable[..., Any], *buffers: Any) -> None:
+        """That pass calls `run` on these buffers. Their types and the launch's constants decide its kernel."""
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), buffers)
+        constants = (x if key.isupper() else x == 1 for key, x in launch.scalars.items())  # Triton compiles a 1 in
+        types = jax.tree.structure(shapes), *((x.dtype, x.ndim) for x in jax.tree.leaves(shapes))
+        key = launch.kernel, capability, launch.warps, launch.stages, *constants, *types
+        self._passes[name][key] = functools.partial(_compile, run, shapes)
 
     def compile(self, platforms: Sequence[str]) -> None:
         if any(self._passes.values()):
@@ -44,13 +44,6 @@ class Together:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda job: job(), reversed(launches.values())))  # the last is the slowest to compile
         _compiled.update(launches)
-
-
-def note(configuration: Hashable, launch: Callable[..., Any], *buffers: Any) -> None:
-    """The pass being traced calls `launch` on these buffers. Their types and the configuration decide its kernel."""
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), buffers)
-    key = configuration, jax.tree.structure(shapes), *((x.dtype, x.ndim) for x in jax.tree.leaves(shapes))
-    _tracing.get()[key] = functools.partial(_compile, launch, shapes)
 
 
 def _check(platforms: Sequence[str]) -> None:

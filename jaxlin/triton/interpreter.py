@@ -19,26 +19,22 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
+from jaxlin.kernels.plans import Launch
 from jaxlin.triton import language_lock
 
 
-def interpret(
-    kernel: triton.JITFunction,
-    grid: tuple[int, ...],
-    reads: dict[str, Any],
-    writes: dict[str, Any],
-    scalars: dict[str, Any],
-) -> dict[str, Any]:
-    """`launch` without a GPU. Buffers to fill start as NaN, so that an element left unwritten shows."""
+def interpret(launch: Launch, reads: dict[str, Any], writes: dict[str, Any]) -> dict[str, Any]:
+    """`writes` after the launch."""
 
     def run(reads: dict[str, Any], writes: dict[str, Any]) -> dict[str, Any]:
         reads, writes = jax.tree.map(lambda x: np.array(x, order="C"), (reads, writes))
         with language_lock.exclusive(), _patched(), np.errstate(all="ignore"):
-            InterpretedFunction(kernel.fn)[grid](**jax.tree.map(_pointer, reads | writes), **scalars)
+            InterpretedFunction(launch.kernel.fn)[launch.grid](
+                **jax.tree.map(_pointer, reads | writes), **launch.scalars
+            )
         return writes
 
-    filled = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.full(x.shape, jnp.nan, x.dtype), writes)
-    return jax.pure_callback(run, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), writes), reads, filled)
+    return jax.pure_callback(run, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), writes), reads, writes)
 
 
 def _pointer(buffer: np.ndarray) -> tl.tensor:
@@ -65,11 +61,8 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _patched() -> Iterator[None]:
-    stock_cast, stock_binary, stock_dot = (
-        InterpreterBuilder.cast_impl,
-        InterpreterBuilder.binary_op,
-        InterpreterBuilder.create_dot,
-    )
+    stock_cast, stock_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+    stock_dot = InterpreterBuilder.create_dot
 
     def cast(builder: InterpreterBuilder, x: TensorHandle, dtype: tl.dtype) -> TensorHandle:
         return _bf16(_widened(x).data) if dtype.scalar == tl.bfloat16 else stock_cast(builder, _widened(x), dtype)

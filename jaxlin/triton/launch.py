@@ -1,71 +1,74 @@
-"""The one place that launches kernels: on a GPU through `jt.triton_call`, or in the interpreter."""
+"""Running a plan. This is the one place that launches kernels: through `jt.triton_call`, or in the interpreter."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import jax_triton as jt
-import triton
 from jax.experimental.pallas import run_state
 
-from jaxlin.device import NO_GPU, PTX_VERSIONS
-from jaxlin.kernels.hopper.tiles import SIZE, shared_layout
+from jaxlin import time_axis
+from jaxlin.device import NO_GPU, PTX_VERSIONS, Target
+from jaxlin.kernels.hopper.tma import descriptor_form
+from jaxlin.kernels.plans import Arrays, Buffer, Compute, Exchange, Launch, Plan
 from jaxlin.sharding import vary_like
-from jaxlin.triton import compiling, mends  # noqa: F401
+from jaxlin.triton import patches  # noqa: F401
+from jaxlin.triton.compiling import Together
 from jaxlin.triton.interpreter import interpret
 
-type Buffers = dict[str, Any]
+
+def execute(plan: Plan, given: Arrays, target: Target, together: Together, name: Hashable) -> Arrays:
+    """The arrays after the plan's steps. `name` tells this pass from the others that are compiled `together`."""
+    arrays, capability = together.begin(name, given), target.gpu.compute_capability
+    for step in plan:
+        if isinstance(step, Compute):
+            arrays |= step.result(jnp, arrays)
+        elif isinstance(step, Exchange):
+            assert target.time_axis_name is not None
+            M, N, state = arrays[step.M], arrays[step.N], arrays.get(step.state)
+            arrays[step.state] = time_axis.entering(M, N, state, target.time_axis_name, step.reverse)
+        else:
+            buffers, reads = {key: x for key, x in step.writes.items() if x}, step.operands(arrays)
+            writes = vary_like(jax.tree.map(functools.partial(_allocated, arrays, capability), buffers), given)
+            if capability == NO_GPU:
+                written = vary_like(interpret(step, reads, writes), given)
+            else:
+                run = functools.partial(_launch, step, capability)
+                together.note(name, step, capability, run, reads, writes)
+                written = jax.tree.map(_unfused, run(reads, writes))
+            arrays |= {x.name: y for x, y in zip(jax.tree.leaves(buffers), jax.tree.leaves(written), strict=True)}
+    return arrays
 
 
-def launch(
-    kernel: triton.JITFunction,
-    compute_capability: int,
-    grid: tuple[int, ...],
-    reads: Buffers,
-    writes: Buffers,
-    warps: int = 4,
-    stages: int = 1,
-    **scalars: Any,
-) -> Buffers:
-    """Run `kernel` on a grid, binding its arguments by name, and return what it wrote.
-
-    `reads` holds arrays. `writes` holds arrays to update and `ShapeDtypeStruct`s to fill. Each entry may also be a
-    tuple of them, or None. Names with `_ptr` become pointers; the others become Hopper descriptors.
-    """
-    if compute_capability == NO_GPU:
-        return vary_like(interpret(kernel, grid, reads, writes, scalars), reads)
-
-    def call(reads: Buffers, refs: Buffers) -> None:
-        buffers = {name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()}
+def _launch(launch: Launch, capability: int, reads: dict[str, Any], writes: dict[str, Any]) -> dict[str, Any]:
+    # Unlike `jax.new_ref`, `run_state` leaves no effect behind, which a partitioned call could not lower.
+    @run_state
+    def call(refs: dict[str, Any]) -> None:
         jt.triton_call(
-            kernel=kernel,
-            name=kernel.__name__,
+            kernel=launch.kernel,
+            name=launch.kernel.__name__,
             out_type=(),
-            grid=grid,
-            num_warps=warps,
-            num_stages=stages,
-            compute_capability=compute_capability,
-            backend_options={"ptx_version": PTX_VERSIONS[compute_capability], "enable_fp_fusion": True},
-            **buffers,
-            **scalars,
+            grid=launch.grid,
+            num_warps=launch.warps,
+            num_stages=launch.stages,
+            compute_capability=capability,
+            backend_options={"ptx_version": PTX_VERSIONS[capability], "enable_fp_fusion": True},
+            **{name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()},
+            **launch.scalars,
         )
 
-    def run(reads: Buffers, writes: Buffers) -> Buffers:
-        # Unlike `jax.new_ref`, `run_state` leaves no effect behind, which a partitioned call could not lower.
-        return run_state(functools.partial(call, reads))(writes)
-
-    constants = tuple(x if name.isupper() else x == 1 for name, x in scalars.items())  # Triton compiles a 1 in
-    compiling.note((kernel, compute_capability, warps, stages, constants), run, reads, writes)
-    return jax.tree.map(_unfused, run(reads, vary_like(jax.tree.map(_buffer, writes), reads)))
+    return call(writes)
 
 
-def like(*arrays: jax.Array) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """Buffers for a kernel to fill."""
-    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
-
-
-def _buffer(x: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
-    return _unfused(x) if isinstance(x, jax.Array) else jax.lax.empty(x.shape, x.dtype)
+def _allocated(arrays: Arrays, capability: int, buffer: Buffer) -> jax.Array:
+    if buffer.start is not None:
+        start = arrays.get(buffer.start)
+        return _unfused(jnp.zeros(buffer.shape, buffer.dtype) if start is None else start)
+    if capability == NO_GPU:  # an element that is left unwritten then shows
+        return jnp.full(buffer.shape, jnp.nan, buffer.dtype)
+    return jax.lax.empty(buffer.shape, buffer.dtype)
 
 
 def _unfused(x: jax.Array) -> jax.Array:
@@ -77,6 +80,4 @@ def _unfused(x: jax.Array) -> jax.Array:
 
 
 def _descriptor(x: jax.Array) -> jt.TensorDescriptor:
-    """[rows, T, H, width] or [rows, T, width], in tiles."""
-    block = (1, SIZE.value, *[1] * (x.ndim - 3), SIZE.value)
-    return jt.TensorDescriptor.from_array(x, block, shared_layout(8 * x.dtype.itemsize, x.ndim))
+    return jt.TensorDescriptor.from_array(x, *descriptor_form(x.ndim, x.dtype.itemsize))

@@ -8,39 +8,42 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 
+from jaxlin.kernels.plans import Arrays
 from jaxlin.sharding import devices
 
 
-def partitioned(function: Callable[..., Any], heads: Any, result_heads: Any, lead: int, *operands: Any) -> Any:
-    """Call `function` on each device's rows and heads. Any other axis is gathered.
+def partitioned(
+    function: Callable[[Arrays], Arrays], head_axis: Callable[[str], int | None], leader: str, arrays: Arrays
+) -> Callable[[Arrays], Arrays]:
+    """`function` for such arrays, run on each device's rows and heads. Any other axis is gathered.
 
-    Every array has `lead` leading axes. The first operand decides the sharding. `heads` and `result_heads` are
-    prefixes of the operands and the results: the negative number of each array's head axis, or 0 if it has none.
+    The `leader` is [..., T, H, width] and decides the sharding. Every array has its leading axes.
     """
-    results = jax.eval_shape(function, *operands)
-    heads, result_heads = jax.tree.broadcast(heads, operands), jax.tree.broadcast(result_heads, results)
+    results, lead = jax.eval_shape(function, arrays), arrays[leader].ndim - 3
     others = (f"other{n}" for n in itertools.count())
 
-    def factors(arrays: Any, axes: Any) -> str:
+    def factors(arrays: Arrays) -> str:
         return ", ".join(
-            " ".join(["...", *("h" if n == head else next(others) for n in range(lead - x.ndim, 0))])
-            for x, head in zip(jax.tree.leaves(arrays), jax.tree.leaves(axes), strict=True)
+            " ".join(["...", *("h" if n == head_axis(name) else next(others) for n in range(lead - x.ndim, 0))])
+            for name, x in sorted(arrays.items())
         )
 
-    def partition(mesh: jax.sharding.Mesh, given: Any, _: Any) -> Any:
-        first, head = jax.tree.leaves(given)[0], jax.tree.leaves(heads)[0]
+    def partition(mesh: jax.sharding.Mesh, given: tuple[Arrays], _: Any) -> Any:
+        first = given[0][leader]
         # An uneven split would leave padding in a shard.
         spec = [
             None if size % devices(mesh, axes) else axes
             for axes, size in zip(first.sharding.spec, first.shape, strict=True)
         ]
 
-        def sharding(x: Any, own: int) -> NamedSharding:
-            rest = (spec[head] if n == own else None for n in range(lead - x.ndim, 0))
-            return NamedSharding(mesh, jax.P(*spec[:lead], *rest))
+        def shardings(arrays: Arrays) -> Arrays:
+            def rest(name: str, x: Any) -> list[Any]:
+                return [spec[head_axis(leader) or 0] if n == head_axis(name) else None for n in range(lead - x.ndim, 0)]
 
-        return mesh, function, jax.tree.map(sharding, results, result_heads), jax.tree.map(sharding, given, heads)
+            return {name: NamedSharding(mesh, jax.P(*spec[:lead], *rest(name, x))) for name, x in arrays.items()}
+
+        return mesh, function, shardings(results), (shardings(given[0]),)
 
     call = custom_partitioning(function)
-    call.def_partition(partition, sharding_rule=f"{factors(operands, heads)} -> {factors(results, result_heads)}")
-    return call(*operands)
+    call.def_partition(partition, sharding_rule=f"{factors(arrays)} -> {factors(results)}")
+    return call

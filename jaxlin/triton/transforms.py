@@ -1,9 +1,8 @@
-"""What makes a pair of kernel passes a JAX function: `grad`, `vmap`, `checkpoint`, `pmap` and sharding."""
+"""What makes a pair of plans a JAX function: `grad`, `vmap`, `checkpoint`, `pmap` and sharding."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,106 +10,100 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxlin import device
+from jaxlin.kernels.plans import Arrays, Plan, saved
 from jaxlin.packing import Packing
 from jaxlin.sharding import on_rows, vary_like
 from jaxlin.triton.compiling import Together
 from jaxlin.triton.derivatives import reverse_only, underived
+from jaxlin.triton.launch import execute
 from jaxlin.triton.partitioning import partitioned
 
-type Arrays = tuple[jax.Array, ...]
-type State = jax.Array | None
 
+class Op(NamedTuple):
+    """An op's plans, for arrays that are named as in kernels/passes.py. Devices may split their rows and heads."""
 
-class Passes(Protocol):
-    """An op's kernels. Every array has exactly one leading axis, the batch.
+    forward: Callable[[Arrays, bool], Plan]
+    backward: Callable[[Arrays], Plan]
+    outputs: tuple[str, ...]  # beside the final state
+    leader: str  # an input [..., T, H, width], whose leading axes and sharding the others follow
+    own_heads: dict[str, int]  # the head axis of the arrays, and their gradients, where it is not `heads`
+    heads: int = -2
+    checkpoint_name: str = "jaxlin"  # by which a policy can save the forward pass's results
 
-    None stands for a state or a gradient of zeros. With short sequences, moving those would double the time.
-    """
-
-    def forward(
-        self, inputs: Arrays, state: State, packing: Packing | None, *, save: bool
-    ) -> tuple[Any, jax.Array, Any]:
-        """The output, the final state and, if `save`, what `backward` needs."""
-
-    def backward(
-        self, inputs: Arrays, packing: Packing | None, saved: Any, dout: Any, dstate: State
-    ) -> tuple[Arrays, State]:
-        """The gradients of the inputs and of the initial state."""
+    def head_axis(self, name: str) -> int | None:
+        own = self.own_heads | dict.fromkeys(Packing._fields)
+        return own.get(name, own.get(name.removeprefix("d"), self.heads))
 
 
 def apply(
-    passes: Passes,
-    inputs: Arrays,
-    state: State,
-    packing: Packing | None,
-    target: device.Target,
-    heads: int = -2,
-    state_heads: int = -3,
-    name: str = "jaxlin",
-) -> tuple[Any, jax.Array]:
-    """Run `passes` on operands with the same leading axes and `shard_map` types. The first is [..., T, H, K].
+    op: Op, inputs: Arrays, state: jax.Array | None, packing: Packing | None, target: device.Target
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    """The outputs and the final state. All operands have the same leading axes and `shard_map` types.
 
-    Devices may split the work along the axis `state_heads` of the states, and `heads` of all else but the packing.
-    A `jax.checkpoint` policy can save the forward pass's results by `name`.
+    A state or a cotangent of zeros is left out. With short sequences, moving those would double the time.
     """
-    has_state, inference, training = state is not None, Together(), Together()
-
-    def run_forward(save: bool, *operands: Any) -> Any:
-        function = (training if save else inference).add("forward", functools.partial(passes.forward, save=save))
-        return _lifted(function, target, (heads, state_heads, 0), (heads, state_heads, heads))(*operands)
+    operands, training = {**inputs, **({} if state is None else {"initial_state": state})}, Together()
+    results, gradients = (*op.outputs, "final_state"), {name: f"d{name}" for name in operands}
 
     @jax.custom_vjp
-    def op(*operands: Any) -> Any:
-        return run_forward(False, *operands)[:2]
+    def function(operands: Arrays, flags: Arrays) -> Arrays:
+        inference = _lifted(op, lambda arrays: op.forward(arrays, False), results, False, Together(), target)
+        return inference({**operands, **flags})
 
-    def forward(*operands: Any) -> Any:
-        inputs, state, packing = custom_vjp_primal_tree_values(operands)
-        results = run_forward(True, inputs, state, packing)
-        out, state, saved = jax.tree.map(lambda x: checkpoint_name(x, name), results)
-        return (out, state), (inputs, packing, saved)
+    def forward(*given: Any) -> tuple[Arrays, Arrays]:
+        operands, flags = custom_vjp_primal_tree_values(given)
+        found = _lifted(op, lambda arrays: op.forward(arrays, True), results, True, training, target)(operands | flags)
+        found = {name: checkpoint_name(x, op.checkpoint_name) for name, x in found.items()}
+        operands.pop("initial_state", None)
+        return {name: found[name] for name in results}, operands | flags | saved(found)
 
-    def backward(residuals: Any, cotangents: Any) -> Any:
-        dout = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, cotangents[0])
-        dfinal = None if isinstance(cotangents[1], SymbolicZero) else cotangents[1]
-        function = training.add("backward", passes.backward)
-        function = _lifted(function, target, (heads, 0, heads, heads, state_heads), (heads, state_heads))
-        gradients, dinitial = function(*residuals, vary_like(dout, residuals), dfinal)
-        return gradients, dinitial if has_state else None, None
+    def backward(residuals: Arrays, cotangents: Arrays) -> tuple[Arrays, None]:
+        seeds = {
+            f"d{name}": vary_like(jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x, residuals)
+            for name, x in cotangents.items()
+            if name in op.outputs or not isinstance(x, SymbolicZero)
+        }
+        found = _lifted(op, op.backward, tuple(gradients.values()), False, training, target)({**residuals, **seeds})
+        return {name: found[each] for name, each in gradients.items()}, None
 
-    op.defvjp(forward, backward, symbolic_zeros=True)
-    return op(*reverse_only((inputs, state)), packing)
-
-
-def _lead(operands: Any) -> int:
-    return jax.tree.leaves(operands)[0].ndim - 3
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    found = function(reverse_only(operands), {} if packing is None else packing._asdict())
+    return tuple(found[name] for name in op.outputs), found["final_state"]
 
 
-def _lifted(function: Callable[..., Any], target: device.Target, heads: Any, result_heads: Any) -> Callable[..., Any]:
-    """Let a function of one leading axis take any number, to which `vmap` adds its own, and sharded arrays."""
+def _lifted(
+    op: Op,
+    plan: Callable[[Arrays], Plan],
+    wanted: tuple[str, ...],
+    save: bool,
+    together: Together,
+    target: device.Target,
+) -> Callable[[Arrays], Arrays]:
+    """A pass on arrays with any number of leading axes, to which `vmap` adds its own, and on sharded ones."""
 
-    def folded(*operands: Any) -> Any:
-        lead = jax.tree.leaves(operands)[0].shape[:-3]
+    def on_batch(arrays: Arrays) -> Arrays:
+        lead = arrays[op.leader].shape[:-3]
         if 0 in lead:
-            row = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[len(lead) :])), operands)
-            empty = jax.tree.map(lambda y: jnp.zeros((*lead, *y.shape[1:]), y.dtype), jax.eval_shape(function, *row))
-            return vary_like(empty, operands)
-        results = function(*jax.tree.map(lambda x: x.reshape(math.prod(lead), *x.shape[len(lead) :]), operands))
-        return jax.tree.map(lambda y: y.reshape(*lead, *y.shape[1:]), results)
-
-    def local(*operands: Any) -> Any:
-        # JAX cannot partition a call inside `shard_map`, nor one that holds the interpreter's callback.
-        manual, interpreted = jax.sharding.get_abstract_mesh().manual_axes, target.compute_capability == device.NO_GPU
-        if manual or interpreted or jax.device_count() == 1:
-            return folded(*operands)
-        return partitioned(folded, heads, result_heads, _lead(operands), *operands)
+            row = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[len(lead) :])), arrays)
+            empty = jax.tree.map(lambda y: jnp.zeros((*lead, *y.shape[1:]), y.dtype), jax.eval_shape(on_batch, row))
+            return vary_like(empty, arrays)
+        arrays = jax.tree.map(lambda x: x.reshape(math.prod(lead), *x.shape[len(lead) :]), arrays)
+        found = execute(plan(arrays), arrays, target, together, wanted)
+        found = {name: found[name] for name in wanted} | (saved(found) if save else {})
+        return vary_like(jax.tree.map(lambda y: y.reshape(*lead, *y.shape[1:]), found), arrays)
 
     @jax.custom_batching.custom_vmap
-    def call(*operands: Any) -> Any:
-        return on_rows(local, _lead(operands), *operands)
+    def call(arrays: Arrays) -> Arrays:
+        lead, manual = arrays[op.leader].ndim - 3, jax.sharding.get_abstract_mesh().manual_axes
+        rows = on_rows(on_batch, lead, arrays)
+        # JAX cannot partition a call inside `shard_map`, nor one that holds the interpreter's callback.
+        if rows or manual or target.gpu.compute_capability == device.NO_GPU or jax.device_count() == 1:
+            return (rows or on_batch)(arrays)
+        return partitioned(on_batch, op.head_axis, op.leader, arrays)(arrays)
 
     @call.def_vmap
-    def _(size: int, mapped: list[Any], *operands: Any) -> Any:
-        results = call(*jax.tree.map(lambda x, m: x if m else jax.lax.broadcast(x, (size,)), operands, tuple(mapped)))
-        return results, jax.tree.map(lambda _: True, results)
+    def _(size: int, mapped: list[Any], arrays: Arrays) -> Any:
+        found = call(jax.tree.map(lambda x, m: x if m else jax.lax.broadcast(x, (size,)), arrays, mapped[0]))
+        return found, jax.tree.map(lambda _: True, found)
 
     return underived(call)

@@ -8,17 +8,17 @@ With D the decay from each token of a chunk to each later one, G its running log
 import jax
 import jax.numpy as jnp
 
+from jaxlin.kernels.plans import Arrays
 from jaxlin.packing import Packing, zero_masked
 from jaxlin.xla.chunks import widest
 from jaxlin.xla.sealing import carry, cleared, scan_documents
 
 
-def retention(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
-    q, k, v, log_gamma, scale = inputs
-    log_w = jnp.broadcast_to(log_gamma[..., None, :, None], (*q.shape[:-1], 1))
-    arrays = [zero_masked(x, packing) for x in (q, k, v)]
-    out, state = scan_documents(_group, state, zero_masked(log_w, packing), arrays, packing, widest(q, k, v))
-    return scale[..., None, :, None] * out, state
+def retention(inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
+    arrays = [zero_masked(inputs[name], packing) for name in "qkv"]
+    log_w = jnp.broadcast_to(inputs["log_gamma"][..., None, :, None], (*inputs["v"].shape[:-1], 1))
+    out, state = scan_documents(_group, state, zero_masked(log_w, packing), arrays, packing, widest(*arrays))
+    return inputs["scale"][..., None, :, None] * out, state
 
 
 def _group(

@@ -9,14 +9,15 @@ diagonal is r' diag(u) k:
 import jax
 import jax.numpy as jnp
 
+from jaxlin.kernels.plans import Arrays
 from jaxlin.packing import Packing, zero_masked
 from jaxlin.xla.chunks import widest
 from jaxlin.xla.scores import decayed_scores
 from jaxlin.xla.sealing import carry, cleared, scan_documents
 
 
-def rwkv6(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
-    (r, log_w, k, v), u = (zero_masked(x, packing) for x in inputs[:4]), inputs[4]
+def rwkv6(inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
+    (r, log_w, k, v), u = (zero_masked(inputs[name], packing) for name in ("r", "log_w", "k", "v")), inputs["u"]
     bonus = (r.astype(u.dtype) * u[..., None, :, :] * k.astype(u.dtype)).sum(-1, keepdims=True)
     if packing is not None:
         r = jnp.where(packing.resets[..., None, None], 0, r)  # a reset neither keeps nor reads the state

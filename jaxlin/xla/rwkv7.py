@@ -13,14 +13,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlin.kernels.plans import Arrays
 from jaxlin.packing import Packing, zero_masked
 from jaxlin.sharding import stack
 from jaxlin.xla.scores import alternate, decayed_scores, lower_blocks
 from jaxlin.xla.sealing import cleared, scan_documents
 
 
-def rwkv7(inputs: tuple[jax.Array, ...], state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
-    r, log_w, k, v, a, b = (zero_masked(x, packing) for x in inputs)
+def rwkv7(inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[jax.Array, jax.Array]:
+    r, log_w, k, v, a, b = (zero_masked(inputs[name], packing) for name in ("r", "log_w", "k", "v", "a", "b"))
     if packing is not None:
         a = jnp.where(packing.resets[..., None, None], 0, a)  # a reset neither keeps nor reads the state
     # Repeated keys magnify the rounding of the products, so even 16-bit inputs need all of float32.

@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import ptx
-from .tiles import SIZE, TWO_ONES, Tile, pack, registers, swizzled_offset
+from .fragments import SIZE, TWO_ONES, pack, registers
+from .tiles import Tile, swizzled_offset
 
 GROUP = gl.constexpr(16)
 
@@ -23,7 +24,7 @@ def block_ones() -> gl.tensor:
 def load_block(source: Tile, m: gl.tensor | None, n: gl.tensor) -> gl.tensor:
     """Block (m, n) of a tile, packed. m = None is each warp's own rows."""
     offset = swizzled_offset(source.transposed, m)
-    operands = source.memory, source.index, offset + 2048 * n if source.transposed else offset ^ 32 * n
+    operands = source.memory, source.index, offset + ptx.GROUP_BYTES * n if source.transposed else offset ^ 32 * n
     return gl.inline_asm(
         ptx.move_matrices(True, source.transposed, 1), ("=&r", "r", "r", "r"), operands, registers(GROUP, True)
     )

@@ -9,10 +9,12 @@ from ..decay import block, exp, floored, levels
 from . import ptx
 from .columns import column_index
 from .decay import start_span_sum
+from .fragments import SIZE, TWO_ONES, any_row, band, filled, row_index, row_sums
 from .levels import Pair
 from .parts import low_part, put_parts, start_parts
+from .products import wait
 from .stash import stash, stashed
-from .tiles import SIZE, TWO_ONES, Tile, any_row, band, done, filled, get, load, publish, put, row_index, row_sums, tr
+from .tiles import Tile, get, load, publish, put, tr
 
 AB, RK, RB, AK = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2), gl.constexpr(3)  # the scores' slots
 
@@ -70,8 +72,8 @@ def add_fine_scores(P: gl.tensor, pair: Pair, scratch: gl.tuple) -> gl.tensor:
     for level in tl.range(levels(SIZE), disable_licm=True):
         (first, last), query = block(i, 1 << level), i >> level & 1 == 1
         span = gl.where(query, first, i + 1), gl.where(query, gl.where(pair.after, i, i - 1), last)
-        decay = exp(done((start_span_sum(*span, pair.W),))[0])
+        decay = exp(wait(start_span_sum(*span, pair.W)))
         put_parts(scratch, gl.where(query[:, None], get(pair.R), get(pair.K)) * decay)
-        found = done((start_parts(scratch, (tr(scratch[0]), tr(scratch[1]))),))[0]
+        found = wait(start_parts(scratch, (tr(scratch[0]), tr(scratch[1]))))
         P += gl.where((i[:, None] ^ column_index(P)) >> level == 1, found, 0.0)
     return P

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from . import ptx
 from .blocks import GROUP
-from .tiles import SIZE, pack, registers, repeated
+from .fragments import SIZE, pack, registers, repeated
 
 
 @gluon.jit

@@ -8,18 +8,20 @@ from triton.experimental.gluon import language as gl
 
 from ..decay import LOG2E, MILD_LOG_W, floored
 from . import ptx
+from .fragments import ROWS, SIZE, TWO_ONES, band, filled, row_sums
 from .parts import put_parts
-from .tiles import ROWS, SIZE, TWO_ONES, Tile, band, filled, get, load, more, row_sums, start, tile, tiles, tr
+from .products import wgmma
+from .tiles import Tile, as_dtype, get, load, tr
 
 
 @gluon.jit
-def log_w_tiles(memory: gl.shared_memory_descriptor, DTYPE: gl.constexpr, first: gl.tensor) -> gl.tuple:
-    """The tile that log_w arrives in, and the `W` that takes its place. They have two tiles from `first` on."""
-    return tile(memory, first, DTYPE), tiles(memory, first, 1 if DTYPE == gl.bfloat16 else 2)
+def log_w_tiles(pair: gl.tuple, DTYPE: gl.constexpr) -> gl.tuple:
+    """In two tiles: the one that log_w arrives in, and the `W` that takes its place."""
+    return as_dtype(pair[0], DTYPE), pair[:1] if DTYPE == gl.bfloat16 else pair
 
 
 @gluon.jit
-def split(raw: Tile, W: gl.tuple) -> None:
+def split_log_w(raw: Tile, W: gl.tuple) -> None:
     """Turn log_w as it arrived into `W`. A bf16 one may still hold -inf."""
     if len(W) > 1:
         log_w = floored(get(raw))
@@ -36,8 +38,8 @@ def is_harsh(W: gl.tuple) -> gl.tensor:
 def start_span_sum(first: gl.tensor | None, last: gl.tensor, tiles: gl.tuple) -> gl.tensor:
     """For each token, the sum over the tokens from its `first` to its `last`."""
     selector = band(filled(TWO_ONES), first, last)
-    total = start(selector, tiles[0])
-    return total if len(tiles) == 1 else more(selector, tiles[1], total)
+    total = wgmma(selector, tiles[0])
+    return total if len(tiles) == 1 else wgmma(selector, tiles[1], total)
 
 
 @gluon.jit

@@ -18,7 +18,9 @@ from triton.experimental.gluon import language as gl
 from ..decay import exp
 from .blocks import GROUP, block_ones, block_zeros, flipped, load_block, times_flipped
 from .columns import across, block_sums, column_index, distance, groups, is_later, paired, side_by_side
-from .tiles import Tile, as_column, done, pack, product, publish, put, row_index, start, tr, unpack
+from .fragments import as_column, pack, row_index, unpack
+from .products import wait, wgmma
+from .tiles import Tile, publish, put, tr
 
 
 class Pair(NamedTuple):
@@ -83,43 +85,35 @@ def _pushed(queue: gl.tuple, x: gl.tensor) -> gl.tuple:
 def join_chunk(pair: Pair) -> gl.tuple:
     """The queries and keys decayed over the chunk, the two levels above groups, and the scores within groups.
 
-    All are packed. The scores are each warp's share, from its own channels.
+    All are packed. The scores are each warp's partial sum, from its own channels.
     """
     x, none = block_zeros(), pack(block_zeros())
-    q, k, decay, shares = (x, x, x, x), (x, x, x, x), (x, x, x, x), (none, none, none, none)
+    q, k, decay, partials = (x, x, x, x), (x, x, x, x), (x, x, x, x), (none, none, none, none)
     for group in tl.range(4, disable_licm=True):
-        (levels, whole), share = _join_group(pair, group)[2:], none
+        (levels, whole), partial = _join_group(pair, group)[2:], none
         for n in gl.static_range(4):
-            share |= paired(times_flipped(flipped(levels[n].X), flipped(levels[n].X)), 1 << n)
-        q, k, decay, shares = (
-            _pushed(q, whole.q),
-            _pushed(k, whole.k),
-            _pushed(decay, whole.decay),
-            _pushed(shares, share),
-        )
+            partial |= paired(times_flipped(flipped(levels[n].X), flipped(levels[n].X)), 1 << n)
+        q, k, decay = _pushed(q, whole.q), _pushed(k, whole.k), _pushed(decay, whole.decay)
+        partials = _pushed(partials, partial)
     blocks, low = _join(Blocks(side_by_side(q), side_by_side(k), side_by_side(decay)), GROUP)
     blocks, high = _join(blocks, 2 * GROUP)
-    return (
-        pack(blocks.q),
-        pack(blocks.k),
-        (Level(pack(low.X), low.other), Level(pack(high.X), high.other)),
-        side_by_side(shares),
-    )
+    queries, keys = pack(blocks.q), pack(blocks.k)
+    return queries, keys, (Level(pack(low.X), low.other), Level(pack(high.X), high.other)), side_by_side(partials)
 
 
 @gluon.jit
-def scores(levels: gl.tuple, shares: gl.tensor, diagonal: gl.tensor, X: Tile, Y: Tile) -> gl.tensor:
+def scores(levels: gl.tuple, partials: gl.tensor, diagonal: gl.tensor, X: Tile, Y: Tile) -> gl.tensor:
     """A chunk's scores from `join_chunk`, packed, and mirrored in this diagonal. X and Y are scratch."""
-    put(X, shares)
+    put(X, partials)
     put(Y, levels[0].X)
     publish()
     identity = paired(block_ones(), 0)
-    near, middle = done((start(side_by_side((identity, identity, identity, identity)), X), start(tr(Y), Y)))
+    near, middle = wait((wgmma(side_by_side((identity, identity, identity, identity)), X), wgmma(tr(Y), Y)))
     near = gl.where(row_index()[:, None] == column_index(near), diagonal[:, None], near)
-    P = gl.where(distance(shares) < GROUP, pack(near), pack(middle))
+    P = gl.where(distance(partials) < GROUP, pack(near), pack(middle))
     put(X, levels[1].X)
     publish()
-    return gl.where(distance(P) < 2 * GROUP, P, pack(product(tr(X), X)))
+    return gl.where(distance(P) < 2 * GROUP, P, pack(wait(wgmma(tr(X), X))))
 
 
 @gluon.jit
@@ -144,7 +138,7 @@ def _part(d: Blocks, level: Level, dP: gl.base_value, HALF: gl.constexpr) -> Blo
 
 
 @gluon.jit
-def gradients(pair: Pair, levels: gl.tuple, d: Blocks, dP: Tile) -> gl.tuple:
+def pair_gradients(pair: Pair, levels: gl.tuple, d: Blocks, dP: Tile) -> gl.tuple:
     """dr, dk, dlog_w and du. `d` is the gradient of the chunk as one block, and dP is lower triangular."""
     d = _part(_part(d, levels[1], dP, 2 * GROUP), levels[0], dP, GROUP)
     dr, dk, dlog_w, du = groups(d.q), groups(d.k), groups(d.decay), block_zeros()

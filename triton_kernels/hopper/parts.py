@@ -3,7 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .tiles import get, more, pack, publish, put, start, unpack
+from .fragments import pack, unpack
+from .products import wgmma
+from .tiles import get, publish, put
 
 
 @gluon.jit
@@ -38,5 +40,5 @@ def get_parts(tiles: gl.tuple) -> gl.tensor:
 @gluon.jit
 def start_parts(x: gl.tuple, y: gl.tuple) -> gl.tensor:
     """x y, less the product of the low parts. With two parts it counts as three products."""
-    total = start(x[0], y[0])
-    return total if len(x) == 1 else more(x[1], y[0], more(x[0], y[1], total))
+    total = wgmma(x[0], y[0])
+    return total if len(x) == 1 else wgmma(x[1], y[0], wgmma(x[0], y[1], total))

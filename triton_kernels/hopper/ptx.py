@@ -18,6 +18,14 @@ type Operands = tuple[tuple[str, ...], ...]
 # Where the tiles start in shared memory: after the kilobyte that the system reserves. As a constant, it makes
 # every matrix descriptor an immediate.
 FIRST_TILE = 1024
+ROW_BYTES = 128  # 64 channels of 16 bits: the width of the swizzle too
+GROUP_BYTES, TILE_BYTES = 16 * ROW_BYTES, 64 * ROW_BYTES
+FLOATS_A_THREAD = 32  # of a float32 tile
+SLOT_BYTES = 4 * FLOATS_A_THREAD  # of the stash
+# A matrix descriptor counts in units of 16 bytes. Its high word: the 128-byte swizzle, and 8 rows in 64 units.
+UNIT_BYTES, DESCRIPTOR_HIGH = 16, 1 << 30 | 64
+# Columns are compared as bf16 numbers, two to a register. Adding NORMAL keeps them from being denormal.
+NORMAL, TWICE = 0x4000, 0x10001
 
 
 @gluon.constexpr_function
@@ -63,7 +71,8 @@ def band(width: int, *tests: str) -> str:
     kept, x, *bounds = _operands(width, width, *[2] * len(tests))
     lines = []
     for n, register in enumerate(kept):
-        lines.append(f"mov.b32 {register}, {x[n]}; mov.b32 columns, {0x40014000 + 0x10001 * 8 * (n // 2)};")
+        pair = (NORMAL + 8 * (n // 2)) * TWICE + (1 << 16)  # this register's two columns, less the thread's first
+        lines.append(f"mov.b32 {register}, {x[n]}; mov.b32 columns, {pair};")
         for test, bound in zip(tests, bounds, strict=True):
             lines.append(f"set.{test}.u32.bf16x2 mask, columns, {bound[n % 2]}; and.b32 {register}, {register}, mask;")
     return _scope(".reg .b32 columns, mask;", lines)
@@ -72,12 +81,12 @@ def band(width: int, *tests: str) -> str:
 @gluon.constexpr_function
 def move_matrices(loads: bool, transposed: bool, blocks: int = 4) -> str:
     """Load or store 16 rows in each warp, 16 columns at a time."""
-    packed, (memory, index, offset) = _operands(4 * blocks, 3)
+    packed, (_, index, offset) = _operands(4 * blocks, 3)
     form, lines = f"sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16", []
     for n in range(blocks):
         four = _vector(packed[4 * n : 4 * n + 4])
-        lines.append(f"add.u32 at, {offset}, {2048 * n};" if transposed else f"xor.b32 at, {offset}, {32 * n};")
-        lines.append(f"add.u32 at, at, {memory}; mad.lo.u32 at, {index}, 8192, at;")
+        lines.append(f"add.u32 at, {offset}, {GROUP_BYTES * n};" if transposed else f"xor.b32 at, {offset}, {32 * n};")
+        lines.append(f"add.u32 at, at, {FIRST_TILE}; mad.lo.u32 at, {index}, {TILE_BYTES}, at;")
         lines.append(f"ldmatrix.{form} {four}, [at];" if loads else f"stmatrix.{form} [at], {four};")
     return _scope(".reg .b32 at;", lines)
 
@@ -101,7 +110,7 @@ def move_registers(loads: bool) -> str:
 @gluon.constexpr_function
 def declare_stash(slots: int) -> str:
     """Outside any scope, so that the rest of the kernel can name it."""
-    return f".local .align 16 .b8 stash[{128 * slots}];"
+    return f".local .align 16 .b8 stash[{SLOT_BYTES * slots}];"
 
 
 @gluon.constexpr_function
@@ -110,7 +119,7 @@ def move_stash(loads: bool, count: int) -> str:
     x, (slot,) = _operands(count, 1)
     fours = [(_vector(x[n : n + 4]), f"[at + {4 * n}]") for n in range(0, count, 4)]
     lines = (f"ld.local.v4.b32 {four}, {at};" if loads else f"st.local.v4.b32 {at}, {four};" for four, at in fours)
-    return _scope(".reg .b64 at;", [f"mov.u64 at, stash; mad.wide.u32 at, {slot}, 128, at;", *lines])
+    return _scope(".reg .b64 at;", [f"mov.u64 at, stash; mad.wide.u32 at, {slot}, {SLOT_BYTES}, at;", *lines])
 
 
 @gluon.constexpr_function
@@ -120,9 +129,9 @@ def check_first_tile() -> str:
 
 @gluon.constexpr_function
 def _descriptor(name: str, index: str, by_rows: bool, step: int) -> str:
-    """Describe 16 rows or columns of a tile, in units of 16 bytes. The high word: 128-byte swizzle, 8 rows in 64."""
-    start = FIRST_TILE // 16 + (128 if by_rows else 2) * step
-    return f"mad.lo.u32 low, {index}, 512, {start}; mov.b64 {name}, {{low, 0x40000040}};"
+    """Describe 16 rows or columns of a tile."""
+    start, size = (FIRST_TILE + (GROUP_BYTES if by_rows else 16 * 2) * step) // UNIT_BYTES, TILE_BYTES // UNIT_BYTES
+    return f"mad.lo.u32 low, {index}, {size}, {start}; mov.b64 {name}, {{low, {DESCRIPTOR_HIGH:#x}}};"
 
 
 @gluon.constexpr_function
@@ -249,7 +258,7 @@ def any_row(outputs: Operands, inputs: Operands) -> str:
 @gluon.constexpr_function
 def first_element() -> str:
     """Whether a tile's first element has any bit set."""
-    lines = ["mad.lo.u32 at, $2, 8192, $1; ld.shared.u16 bits, [at]; setp.ne.u16 p, bits, 0;", _uniform("$0")]
+    lines = [f"mad.lo.u32 at, $2, {TILE_BYTES}, $1; ld.shared.u16 bits, [at]; setp.ne.u16 p, bits, 0;", _uniform("$0")]
     return _scope(".reg .b32 at; .reg .b16 bits; .reg .pred p;", lines)
 
 
@@ -284,7 +293,7 @@ def _by_one_thread(lines: Iterable[str]) -> str:
 
 @gluon.constexpr_function
 def copy(direction: str, tiles: gl.tuple_type, rank: int) -> tuple[str, str]:
-    """Start to "load", "store" or "prefetch" a block of each descriptor, with the constraints.
+    """Start to "load", "store", "add" or "prefetch" a block of each descriptor, with the constraints.
 
     A float32 block moves as two halves of 32 columns.
     """
@@ -293,18 +302,23 @@ def copy(direction: str, tiles: gl.tuple_type, rank: int) -> tuple[str, str]:
     halves = [dict(tile.fields)["memory"].element_ty.primitive_bitwidth // 16 for tile in tiles.types]
     lines = []
     if direction == "load":
-        lines.append(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {8192 * sum(halves)};")
+        lines.append(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {TILE_BYTES * sum(halves)};")
+    if direction == "add":  # to what earlier stores have written
+        lines.append("cp.async.bulk.wait_group 0;")
     for descriptor, index, parts in zip(descriptors, indices, halves, strict=True):
         block, form = f"[{descriptor}, {_vector(['column', *outer[::-1]])}]", f"async.bulk.tensor.{rank}d"
         instruction = {
             "load": f"{form}.shared::cluster.global.mbarrier::complete_tx::bytes [at], {block}, [{barrier}]",
             "store": f"{form}.global.shared::cta.bulk_group {block}, [at]",
+            "add": f"reduce.{form}.global.shared::cta.add.bulk_group {block}, [at]",
             "prefetch": f"async.bulk.prefetch.tensor.{rank}d.L2.global {block}",
         }[direction]
         for half in range(parts):
-            lines.append(f"mad.lo.u32 at, {index}, {8192 * parts}, {memory}; add.u32 at, at, {8192 * half};")
+            lines.append(
+                f"mad.lo.u32 at, {index}, {TILE_BYTES * parts}, {memory}; add.u32 at, at, {TILE_BYTES * half};"
+            )
             lines.append(f"add.u32 column, {column}, {32 * half}; cp.{instruction};")
-    if direction == "store":
+    if direction in ("store", "add"):
         lines.append("cp.async.bulk.commit_group;")
     return _by_one_thread(lines), ",".join("l" * count + "r" * (count + rank + 2))
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from ..stretches import part, stretch
 from . import ptx
-from .tiles import SIZE
+from .fragments import SIZE, WARPGROUP
 
 
 @gluon.jit
@@ -25,7 +25,7 @@ def take_over(relay_ptr: gl.tensor | None, chunks: gl.tensor, REVERSE: gl.conste
         leg = gl.atomic_add(counters, 1, sem="relaxed")
         # The shuffle shows the assembler that the loop over chunks cannot diverge.
         leg = gl.inline_asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [leg], gl.int32)
-        gl.inline_asm(ptx.wait_for_count(), "l,r", [counters + 1, 128 * leg])
+        gl.inline_asm(ptx.wait_for_count(), "l,r", [counters + 1, WARPGROUP * leg])
         return part(chunks, SIZE, legs - 1 - leg if REVERSE else leg, legs)
 
 

@@ -10,17 +10,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from . import tma
 from .careful import AB, AK, RB, RK, fold, keep_low_parts, low, needs_care
-from .copies import addresses, chunk_at, fetch, load_state, new_barrier, reclaim, send, store, store_state
-from .decay import chunk_decay, is_harsh, log_w_tiles, split, start_running_sum
-from .packing import Words, admit, carried, delete_masked, load_words, readers, up_to, writer_columns
+from .decay import chunk_decay, is_harsh, log_w_tiles, split_log_w, start_running_sum
+from .fragments import row_index
+from .masks import carried, readers, up_to, writer_columns
+from .packing import Words, delete_masked, load_words, to_operands
 from .parts import parts, put_all, put_parts, start_parts
+from .products import wait, wgmma
 from .relay import hand_over, take_over
 from .rwkv7_operands import fine_scores, harsh_operands, mild_operands
 from .sealing import seal
 from .stash import allocate_stash
-from .tiles import allocate, done, holding, load, more, product, publish, put, row_index, start, tiles, tr
+from .states import load_state, store_state
+from .tiles import all_as, allocate, as_dtype, layout, load, publish, put, tr
+from .tma import chunk_at
 from .triangular import invert
+
+TILES = layout(log_w=2, raw=4, V=1, K=1, B=1, S=1, Inv=1, L=1, X=1, U=1)  # raw: r, k, a and b as they arrive
 
 
 @gluon.jit
@@ -40,96 +47,93 @@ def rwkv7_forward(
     chunks: gl.tensor,
     H: gl.constexpr,
 ) -> None:
-    arrays = addresses(inputs + outputs, "rwkv7_forward")
-    r, log_w, k, v, a, b, out = arrays[:7]
+    arrays = tma.addresses(inputs + outputs, "rwkv7_forward")
+    (r, log_w, k, v, a, b, out), saved = arrays[:7], arrays[7:]
     DTYPE: gl.constexpr = inputs[0].dtype
     first, stop = take_over(relay_ptr, chunks, False)
     state = load_state(first_ptr if relay_ptr is None else last_ptr)
-    memory = allocate()
+    t = allocate(TILES)
     allocate_stash()
-    Wraw, W = log_w_tiles(memory, inputs[1].dtype, 0)
-    raw = tiles(memory, 2, 4, DTYPE)
-    V, K, B, S, Inv, L, X, U = tiles(memory, 6, 8)
+    (Wraw, W), raw = log_w_tiles(t.log_w, inputs[1].dtype), all_as(t.raw, DTYPE)
     key_sources, key_tiles = (log_w, r, k, a, b), (Wraw,) + raw
-    keys_ready, v_ready = new_barrier(), new_barrier()
-    fetch(key_sources, key_tiles, chunk_at(first, H), keys_ready, True)
+    keys_ready, v_ready = tma.new_barrier(), tma.new_barrier()
+    tma.load(key_sources, key_tiles, chunk_at(first, H), keys_ready, True)
     if packing_ptr is not None:
-        coming = load_words(packing_ptr, first, chunks, H)
+        next_words = load_words(packing_ptr, first, chunks, H)
 
     for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
         i, at, words = row_index(), chunk_at(chunk, H), None
-        fetch((v,), (V,), at, v_ready, True)
+        tma.load((v,), (t.V,), at, v_ready, True)
         if packing_ptr is not None:
-            words, coming = coming, load_words(packing_ptr, chunk + 1, chunks, H)
+            words, next_words = next_words, load_words(packing_ptr, chunk + 1, chunks, H)
         mbarrier.wait(keys_ready, chunk & 1)
         delete_masked(key_tiles, words)
 
-        split(Wraw, W)
+        split_log_w(Wraw, W)
         harsh = is_harsh(W)
-        reclaim(1)
-        put(S, state)
-        seal(W, raw[1:] + (holding(V, DTYPE),), (S,), raw[:1], v_ready, chunk & 1, words)
+        tma.wait_for_stores(1)
+        put(t.S, state)
+        seal(W, raw[1:] + (as_dtype(t.V, DTYPE),), (t.S,), raw[:1], v_ready, chunk & 1, words)
         if harsh:
             store_state(last_ptr, state)  # out of the way
-            (ab, rk, rb, ak), operands = harsh_operands(W, raw, (B, K), 0)
+            (ab, rk, rb, ak), (R, B, A, K) = harsh_operands(W, raw, (t.B, t.K), 0)
             careful = needs_care(up_to(ab, i - 1, words))
             if careful:
-                ab, rk, rb, ak = fine_scores((W,), (raw,), (B, K))
-            reclaim()
-            put_causal((L, X), (ab, ak), i - 1, words)
-            put_causal((U, Inv), (rb, rk), i, words)
-            for n in gl.static_range(4):
-                put(tr((raw[0], B, raw[2], K)[n]), operands[n])
+                ab, rk, rb, ak, R, B, A, K = fine_scores((W,), (raw,), (t.B, t.K), (R, B, A, K))
+            tma.wait_for_stores()
+            put_causal((t.L, t.X), (ab, ak), i - 1, words)
+            put_causal((t.U, t.Inv), (rb, rk), i, words)
+            put_all((tr(raw[0]), tr(t.B), tr(raw[2]), tr(t.K)), (R, B, A, K))
             publish()
             R, A, decay = load(raw[0]), load(raw[2]), chunk_decay(W)
             state = load_state(last_ptr)
-            fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
+            tma.load(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
         else:
             G = start_running_sum(i, W)
             decay = chunk_decay(W)
-            R, k_packed, A, b_packed = mild_operands(done((G,))[0], W, raw)
-            put(K, k_packed)
-            put(B, b_packed)
+            R, k_packed, A, b_packed = mild_operands(wait(G), W, raw)
+            put(t.K, k_packed)
+            put(t.B, b_packed)
             publish()
-            fetch(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
-            reclaim()
-            a_scores = done((start(A, tr(B)), start(A, tr(K))))
-            put_causal((L, X), a_scores, i - 1, words)
-            careful = needs_care(load(L))
+            tma.load(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
+            tma.wait_for_stores()
+            a_scores = wait((wgmma(A, tr(t.B)), wgmma(A, tr(t.K))))
+            put_causal((t.L, t.X), a_scores, i - 1, words)
+            careful = needs_care(load(t.L))
             keep_low_parts(careful, (AB, AK), a_scores)
-            r_scores = done((start(R, tr(B)), start(R, tr(K))))
-            put_causal((U, Inv), r_scores, i, words)
+            r_scores = wait((wgmma(R, tr(t.B)), wgmma(R, tr(t.K))))
+            put_causal((t.U, t.Inv), r_scores, i, words)
             keep_low_parts(careful, (RB, RK), r_scores)
         publish()
         state = carried(state * gl.where(harsh, decay, 1.0)[:, None], words)
 
         mbarrier.wait(v_ready, chunk & 1)
-        admit((V,), DTYPE, words)
-        x, y = more(X, V, start(readers(A, words), S)), more(Inv, V, start(readers(R, words), S))
-        x, y, state = done((x, y, more(writer_columns(tr(K), words), V, state)))
-        rb = load(U)
+        to_operands((t.V,), DTYPE, words)
+        x, y = wgmma(t.X, t.V, wgmma(readers(A, words), t.S)), wgmma(t.Inv, t.V, wgmma(readers(R, words), t.S))
+        x, y, state = wait((x, y, wgmma(writer_columns(tr(t.K), words), t.V, state)))
+        rb = load(t.U)
         if careful:  # K and V are dead, and take low parts
-            x, y = done((more(up_to(low(AK), i - 1, words), V, x), more(up_to(low(RK), i, words), V, y)))
-            put(K, up_to(low(AB), i - 1, words))
-            put_all((U, X), parts(x, 2))
-            inverse = invert((L, K), (Inv, V), i)
-            fold(Inv, inverse, i)
-            put_parts((U, X), done((start_parts(inverse, (U, X)),))[0])
-            y = more(up_to(low(RB), i, words), U, more(rb, X, y))
-            y, state = done((y, more(writer_columns(tr(B), words), X, state)))
+            x, y = wait((wgmma(up_to(low(AK), i - 1, words), t.V, x), wgmma(up_to(low(RK), i, words), t.V, y)))
+            put(t.K, up_to(low(AB), i - 1, words))
+            put_all((t.U, t.X), parts(x, 2))
+            inverse = invert((t.L, t.K), (t.Inv, t.V), i)
+            fold(t.Inv, inverse, i)
+            put_parts((t.U, t.X), wait(start_parts(inverse, (t.U, t.X))))
+            y = wgmma(up_to(low(RB), i, words), t.U, wgmma(rb, t.X, y))
+            y, state = wait((y, wgmma(writer_columns(tr(t.B), words), t.X, state)))
         else:
-            put(X, x)
-            (high,) = invert((L,), (Inv,), i)
-            put(Inv, high)
-            put(U, product(high, X))
+            put(t.X, x)
+            (high,) = invert((t.L,), (t.Inv,), i)
+            put(t.Inv, high)
+            put(t.U, wait(wgmma(high, t.X)))
             publish()
-        y, state = more(rb, U, y), more(writer_columns(tr(B), words), U, state)
-        if len(outputs) > 1:
-            store(arrays[7:], (S, Inv, U), at)
-        y, state = done((y, state))
-        send(out, at, holding(L, DTYPE), y)
+        y, state = wgmma(rb, t.U, y), wgmma(writer_columns(tr(t.B), words), t.U, state)
+        if len(saved) > 0:
+            tma.store(saved, (t.S, t.Inv, t.U), at)
+        y, state = wait((y, state))
+        tma.put_and_store(out, at, as_dtype(t.L, DTYPE), y)
         state *= gl.where(harsh, 1.0, decay)[:, None]
 
-    reclaim()
+    tma.wait_for_stores()
     store_state(last_ptr, state)
     hand_over(relay_ptr)

@@ -6,10 +6,11 @@ from triton.experimental.gluon import language as gl
 
 from ..decay import LOG2E
 from .careful import AK, RB, RK, add_fine_scores
+from .fragments import ROWS, SIZE, filled, pack, zeros
 from .levels import Pair, join_chunk, scores
 from .parts import get_parts, low_part
 from .stash import stash, stashed
-from .tiles import ROWS, SIZE, either, filled, get, pack, zeros
+from .tiles import get, select
 
 
 @gluon.jit
@@ -26,7 +27,7 @@ def mild_operands(G: gl.tensor, W: gl.tuple, raw: gl.tuple) -> gl.tuple:
 def harsh_pair(W: gl.tuple, raw: gl.tuple, is_r: gl.tensor, is_k: gl.tensor) -> Pair:
     """r or a, with k or b."""
     r, k, a, b = raw
-    return Pair(either(is_r, r, a), either(is_k, k, b), W, gl.full([SIZE], 1.0, gl.float32, ROWS), is_r)
+    return Pair(select(is_r, r, a), select(is_k, k, b), W, gl.full([SIZE], 1.0, gl.float32, ROWS), is_r)
 
 
 @gluon.jit
@@ -40,15 +41,20 @@ def harsh_operands(W: gl.tuple, raw: gl.tuple, scratch: gl.tuple, FIRST: gl.cons
     found, operands = (filled(0), filled(0), filled(0), filled(0)), (filled(0), filled(0), filled(0), filled(0))
     for n in tl.range(FIRST, 4, disable_licm=True):
         pair = _pair_of(n, W, raw)
-        queries, keys, levels, shares = join_chunk(pair)
-        P = scores(levels, shares, gl.sum(get(pair.R) * get(pair.K), 1), *scratch)
+        queries, keys, levels, partials = join_chunk(pair)
+        P = scores(levels, partials, gl.sum(get(pair.R) * get(pair.K), 1), *scratch)
         found, operands = found[1:] + (P,), operands[2:] + (queries, keys)
     return found[FIRST:], operands
 
 
 @gluon.jit
-def fine_scores(W: gl.tuple, raw: gl.tuple, scratch: gl.tuple) -> gl.tuple:
-    """The four scores of `harsh_operands` again, for a careful chunk. `W` and `raw` have each block of K."""
+def fine_scores(W: gl.tuple, raw: gl.tuple, scratch: gl.tuple, kept: gl.tuple = ()) -> gl.tuple:
+    """The four scores of `harsh_operands` again, for a careful chunk. `W` and `raw` have each block of K.
+
+    Packed tiles that are `kept` come back after them. Left in registers, they would be spilled in every harsh chunk.
+    """
+    for m in gl.static_range(len(kept)):
+        stash(4 + m, kept[m])
     for n in tl.range(4, disable_licm=True):
         P = zeros()
         for j in gl.static_range(len(W)):
@@ -59,4 +65,6 @@ def fine_scores(W: gl.tuple, raw: gl.tuple, scratch: gl.tuple) -> gl.tuple:
         score = stashed(slot, False)
         stash(slot, low_part(score))
         found += (pack(score),)
+    for m in gl.static_range(len(kept)):
+        found += (stashed(4 + m, True),)
     return found

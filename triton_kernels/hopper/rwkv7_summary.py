@@ -14,47 +14,24 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..stretches import stretch
+from . import tma
 from .careful import AB, AK, RB, keep_low_parts, low, needs_care
 from .columns import column_index
-from .copies import addresses, chunk_at, fetch, load_state, new_barrier, store_state
-from .decay import chunk_decay, is_harsh, log_w_tiles, split, start_running_sum
-from .packing import (
-    Words,
-    admit,
-    carried,
-    delete_masked,
-    load_words,
-    on_from,
-    reader_columns,
-    readers,
-    up_to,
-    writer_columns,
-    writers,
-)
+from .decay import chunk_decay, is_harsh, log_w_tiles, split_log_w, start_running_sum
+from .fragments import SIZE, pack, row_index, zeros
+from .masks import carried, on_from, reader_columns, readers, up_to, writer_columns, writers
+from .packing import Words, delete_masked, load_words, to_operands
 from .parts import parts, put_all, start_parts
+from .products import wait, wgmma, wgmma_sum
 from .rwkv7_operands import fine_scores, harsh_operands, mild_operands
 from .sealing import seal
 from .stash import allocate_stash
-from .tiles import (
-    SIZE,
-    Operand,
-    Tile,
-    allocate,
-    done,
-    holding,
-    load,
-    more,
-    pack,
-    publish,
-    put,
-    row_index,
-    start,
-    start_sum,
-    tiles,
-    tr,
-    zeros,
-)
+from .states import load_state, store_state
+from .tiles import Operand, Tile, all_as, allocate, as_dtype, layout, load, publish, put, tr
+from .tma import chunk_at
 from .triangular import invert
+
+TILES = layout(log_w=2, raw=3, V=1, Adds=1, Writes=1, L=1, Inv=1, SM=1, SN=1, UM=1, UN=1)  # SM and UM: S and U of M
 
 
 @gluon.jit
@@ -89,10 +66,10 @@ def _solve_and_write(
         put_all(Inv, inverse)
         publish()
         inverse = [load(tr(part)) for part in Inv]
-    um, un = done((start_parts(inverse, UM), start_parts(inverse, UN)))
+    um, un = wait((start_parts(inverse, UM), start_parts(inverse, UN)))
     put_all(UM + UN, parts(um, len(L)) + parts(un, len(L)))
     publish()
-    return done((start_sum((writes,) * len(L), UM, False, M), start_sum((writes,) * len(L), UN, False, N)))
+    return wait((wgmma_sum((writes,) * len(L), UM, False, M), wgmma_sum((writes,) * len(L), UN, False, N)))
 
 
 @gluon.jit
@@ -105,80 +82,82 @@ def rwkv7_summary(
     advance: gl.tensor,  # 64 tokens, or -64 in reverse. As a constant, it would double the time to compile
     H: gl.constexpr,
 ) -> None:
-    arrays, memory = addresses(inputs, "rwkv7_summary"), allocate()
+    (log_w, adding, a_source, b_source, values), t = tma.addresses(inputs, "rwkv7_summary"), allocate(TILES)
     allocate_stash()
-    Wraw, W = log_w_tiles(memory, inputs[0].dtype, 0)
-    (x, a, b), (V, Adds, Writes, L, Inv, SM, SN, UM, UN) = tiles(memory, 2, 3, inputs[1].dtype), tiles(memory, 5, 9)
-    key_tiles, raw, keys_ready, v_ready = (Wraw, x, a, b), (x, x, a, b), new_barrier(), new_barrier()
+    (Wraw, W), key_sources = log_w_tiles(t.log_w, inputs[0].dtype), (log_w, adding, a_source, b_source)
+    x, a, b = all_as(t.raw, inputs[1].dtype)
+    key_tiles, raw, keys_ready, v_ready = (Wraw, x, a, b), (x, x, a, b), tma.new_barrier(), tma.new_barrier()
     first, stop = stretch(chunks, SIZE)
     reverse, direction = advance < 0, advance // SIZE
     begin, slot = gl.where(reverse, stop - 1, first), gl.where(reverse, RB, AK)
-    fetch(arrays[:4], key_tiles, chunk_at(begin, H), keys_ready, True)
+    tma.load(key_sources, key_tiles, chunk_at(begin, H), keys_ready, True)
     if packing_ptr is not None:
-        coming = load_words(packing_ptr, begin, chunks, H)
+        next_words = load_words(packing_ptr, begin, chunks, H)
     N = zeros()
     M = gl.where(row_index()[:, None] == column_index(N), 1.0, N)
 
     for step in tl.range(stop - first, disable_licm=True):
         chunk, i, words = begin + direction * step, row_index(), None
-        fetch(arrays[4:], (V,), chunk_at(chunk, H), v_ready, True)
+        tma.load((values,), (t.V,), chunk_at(chunk, H), v_ready, True)
         if packing_ptr is not None:
-            words, coming = coming, load_words(packing_ptr, chunk + direction, chunks, H)
+            words, next_words = next_words, load_words(packing_ptr, chunk + direction, chunks, H)
         mbarrier.wait(keys_ready, step & 1)
         delete_masked(key_tiles, words)
-        split(Wraw, W)
+        split_log_w(Wraw, W)
         harsh = is_harsh(W)
         if reverse & ~harsh:
             M, N = M * chunk_decay(W)[:, None], N * chunk_decay(W)[:, None]
-        put(SM, M)
-        put(SN, N)
+        put(t.SM, M)
+        put(t.SN, N)
         if ~reverse:
-            seal(W, (x, a, b, holding(V, inputs[1].dtype)), (SM, SN), (), v_ready, step & 1, words)
+            seal(W, (x, a, b, as_dtype(t.V, inputs[1].dtype)), (t.SM, t.SN), (), v_ready, step & 1, words)
         decay = chunk_decay(W)
         if harsh:
             store_state(maps_ptr, M)  # out of the way
             store_state(added_ptr, N)
-            scores, (R, B, A, K) = harsh_operands(W, raw, (UM, UN), 0)
+            scores, (R, B, A, K) = harsh_operands(W, raw, (t.UM, t.UN), 0)
             careful = needs_care(up_to(scores[AB], i - 1, words))
             if careful:
-                scores = fine_scores((W,), (raw,), (UM, UN))
-            put(tr(UM), gl.where(reverse, B, A))
-            put(tr(Writes), gl.where(reverse, A, B))
-            put(tr(Adds), gl.where(reverse, R, K))
+                scores = fine_scores((W,), (raw,), (t.UM, t.UN))
+            put(tr(t.UM), gl.where(reverse, B, A))
+            put(tr(t.Writes), gl.where(reverse, A, B))
+            put(tr(t.Adds), gl.where(reverse, R, K))
             publish()
-            reads, coupling, score = load(UM), scores[AB], gl.where(reverse, scores[RB], scores[AK])
-            fetch(arrays[:4], key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
+            reads, coupling, score = load(t.UM), scores[AB], gl.where(reverse, scores[RB], scores[AK])
+            tma.load(key_sources, key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
             M, N = load_state(maps_ptr) * decay[:, None], load_state(added_ptr) * decay[:, None]
         else:
-            R, K, A, B = mild_operands(done((start_running_sum(i, W),))[0], W, raw)
-            put(Writes, gl.where(reverse, A, B))
-            put(Adds, gl.where(reverse, R, K))
+            R, K, A, B = mild_operands(wait(start_running_sum(i, W)), W, raw)
+            put(t.Writes, gl.where(reverse, A, B))
+            put(t.Adds, gl.where(reverse, R, K))
             publish()
-            fetch(arrays[:4], key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
+            tma.load(key_sources, key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
             reads = gl.where(reverse, B, A)
-            found = done((start(reads, tr(Writes)), start(reads, tr(Adds))))
+            found = wait((wgmma(reads, tr(t.Writes)), wgmma(reads, tr(t.Adds))))
             coupling, score = pack(found[0]), pack(found[1])
             careful = needs_care(_masked(coupling, reverse, 0, i, words))
             keep_low_parts(careful, (AB, slot), found)
-        _put_coupling(L, coupling, reverse, i, words)
+        _put_coupling(t.L, coupling, reverse, i, words)
         score = _masked(score, reverse, 1, i, words)
         if reverse:
             reads = writers(reads, words)
-            adds, writes = reader_columns(tr(Adds), words), reader_columns(tr(Writes), words)
+            adds, writes = reader_columns(tr(t.Adds), words), reader_columns(tr(t.Writes), words)
         else:
             reads = readers(reads, words)
-            adds, writes = writer_columns(tr(Adds), words), writer_columns(tr(Writes), words)
+            adds, writes = writer_columns(tr(t.Adds), words), writer_columns(tr(t.Writes), words)
 
         mbarrier.wait(v_ready, step & 1)
-        admit((V,), inputs[1].dtype, words)
+        to_operands((t.V,), inputs[1].dtype, words)
         M, N = carried(M, words), carried(N, words)
-        um, un, N = done((start(reads, SM), more(score, V, start(reads, SN)), more(adds, V, N)))
+        um, un, N = wait((wgmma(reads, t.SM), wgmma(score, t.V, wgmma(reads, t.SN)), wgmma(adds, t.V, N)))
         if careful:  # Adds, V, SM and SN are dead, and take low parts
-            (un,) = done((more(_masked(low(slot), reverse, 1, i, words), V, un),))
-            _put_coupling(Adds, low(AB), reverse, i, words)
-            M, N = _solve_and_write((M, N), (um, un), writes, (L, Adds), (Inv, V), ((UM, SM), (UN, SN)), reverse)
+            un = wait(wgmma(_masked(low(slot), reverse, 1, i, words), t.V, un))
+            _put_coupling(t.Adds, low(AB), reverse, i, words)
+            M, N = _solve_and_write(
+                (M, N), (um, un), writes, (t.L, t.Adds), (t.Inv, t.V), ((t.UM, t.SM), (t.UN, t.SN)), reverse
+            )
         else:
-            M, N = _solve_and_write((M, N), (um, un), writes, (L,), (Inv,), ((UM,), (UN,)), reverse)
+            M, N = _solve_and_write((M, N), (um, un), writes, (t.L,), (t.Inv,), ((t.UM,), (t.UN,)), reverse)
         if ~reverse & ~harsh:
             M, N = M * decay[:, None], N * decay[:, None]
 

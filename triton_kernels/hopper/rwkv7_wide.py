@@ -10,21 +10,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..stretches import own
-from . import ptx
-from .copies import chunk_at, fetch
-from .decay import is_harsh, log_w_tiles, split
+from . import ptx, tma
+from .decay import is_harsh, log_w_tiles, split_log_w
+from .fragments import SIZE, THREADS, WARPGROUP, pack, registers, unpack
 from .packing import Words, delete_masked
 from .parts import put_all
 from .rwkv7_operands import harsh_operands
-from .tiles import SIZE, THREADS, get, pack, registers, tiles, tr, unpack
+from .tiles import all_as, get, layout, nth, tr
+from .tma import chunk_at
+
+INPUTS = layout(log_w=2, raw=4)  # for each block of K. raw: r, k, a and b
 
 
 @gluon.jit
 def _own_floats(state_ptr: gl.tensor, n: gl.tensor) -> gl.tensor:
-    thread = gl.arange(0, 128, THREADS)
-    return (
-        state_ptr + (4 * own(gl.program_id(0)).to(gl.int64) + n) * SIZE * SIZE + (thread // 32 * 1024 + thread % 32 * 4)
-    )
+    thread, tile = gl.arange(0, WARPGROUP, THREADS), 4 * own(gl.program_id(0)).to(gl.int64) + n
+    return state_ptr + tile * SIZE * SIZE + (thread // 32 * (16 * SIZE) + thread % 32 * 4)  # a warp has 16 rows
 
 
 @gluon.jit
@@ -49,20 +50,21 @@ def scaled(state: gl.tuple, factor: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def input_tiles(memory: gl.shared_memory_descriptor, DTYPES: gl.constexpr, j: gl.tensor) -> gl.tuple:
-    """For block j of K, the tiles that log_w, r, k, a and b arrive in, and `W`. They are among the first 12."""
-    Wraw, W = log_w_tiles(memory, DTYPES[0], 6 * j)
-    return (Wraw,) + tiles(memory, 6 * j + 2, 4, DTYPES[1]), W
+def input_tiles(inputs: gl.tuple, DTYPES: gl.constexpr, j: gl.tensor) -> gl.tuple:
+    """For block j of K, the tiles that log_w, r, k, a and b arrive in, and `W`."""
+    own = nth(inputs, j, INPUTS)
+    Wraw, W = log_w_tiles(own.log_w, DTYPES[0])
+    return (Wraw,) + all_as(own.raw, DTYPES[1]), W
 
 
 @gluon.jit
-def prepare(memory: gl.shared_memory_descriptor, DTYPES: gl.constexpr, words: Words | None) -> gl.tensor:
+def prepare(inputs: gl.tuple, DTYPES: gl.constexpr, words: Words | None) -> gl.tensor:
     """Make both blocks of K ready, and tell whether either is harsh."""
     harsh = False
     for j in tl.range(2, disable_licm=True):
-        arrived, W = input_tiles(memory, DTYPES, j)
+        arrived, W = input_tiles(inputs, DTYPES, j)
         delete_masked(arrived, words)
-        split(arrived[0], W)
+        split_log_w(arrived[0], W)
         harsh |= is_harsh(W)
     return harsh
 
@@ -83,9 +85,9 @@ def put_harsh(
 
 
 @gluon.jit
-def fetch_keys(
+def load_keys(
     arrays: gl.tuple,
-    memory: gl.shared_memory_descriptor,
+    inputs: gl.tuple,
     DTYPES: gl.constexpr,
     chunk: gl.tensor,
     H: gl.constexpr,
@@ -93,4 +95,4 @@ def fetch_keys(
     wanted: gl.tensor,
 ) -> None:
     for j in gl.static_range(2):
-        fetch(arrays, input_tiles(memory, DTYPES, j)[0], chunk_at(chunk, H, j), barrier, wanted)
+        tma.load(arrays, input_tiles(inputs, DTYPES, j)[0], chunk_at(chunk, H, j), barrier, wanted)

@@ -5,11 +5,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from . import tma
 from .careful import AK, RB, RK, keep_low_parts, was_careful
-from .copies import addresses, chunk_at, fetch, fetch_all, new_barrier, reclaim, send
 from .decay import chunk_decay, start_running_sum
-from .packing import admit, carried, delete_masked, load_words, present
+from .fragments import ROWS, SIZE, filled, pack, row_index, zeros
+from .masks import carried
+from .packing import delete_masked, load_words, to_operands, unmasked
 from .parts import put_all
+from .products import wait, wgmma_sum
 from .relay import hand_over, take_over
 from .rwkv7_gradients import (
     Keys,
@@ -22,34 +25,20 @@ from .rwkv7_gradients import (
     transposed,
 )
 from .rwkv7_operands import mild_operands
-from .rwkv7_wide import fetch_keys, input_tiles, load_rows, prepare, put_harsh, scaled, store_rows
+from .rwkv7_wide import INPUTS, input_tiles, load_keys, load_rows, prepare, put_harsh, scaled, store_rows
 from .stash import allocate_stash
-from .tiles import (
-    ROWS,
-    SIZE,
-    TILES,
-    allocate,
-    allocate_vector,
-    done,
-    filled,
-    get,
-    holding,
-    pack,
-    publish,
-    row_index,
-    start_sum,
-    tile,
-    tiles,
-    tr,
-    zeros,
-)
+from .tiles import allocate, allocate_vector, as_dtype, get, layout, nth, publish, tr
+from .tma import chunk_at
+
+DSTATE = layout(D=2)  # for each block of K
+TILES = layout(inputs=2 * 6, D=2 * 2, S=2, V=2, U=2, dO=2, dX=2, Inv=1, Spare=1)
 
 
 @gluon.jit
-def _keys(memory: gl.shared_memory_descriptor, DTYPES: gl.constexpr, j: gl.tensor) -> Keys:
+def _keys(t: gl.tuple, DTYPES: gl.constexpr, j: gl.tensor) -> Keys:
     """Both blocks of K take turns in the tiles of S."""
-    (arrived, W), (R, K, A, B) = input_tiles(memory, DTYPES, j), tiles(memory, 6 * j + 2, 4)
-    return Keys(W, arrived[1:], R, K, A, B, tiles(memory, 16, 2), tiles(memory, 12 + 2 * j, 2))
+    arrived, W = input_tiles(t.inputs, DTYPES, j)
+    return Keys(W, arrived[1:], *nth(t.inputs, j, INPUTS).raw, t.S, nth(t.D, j, DSTATE).D)
 
 
 @gluon.jit
@@ -58,7 +47,7 @@ def _inner(S: gl.tuple, dstate: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _value_fetches(
+def _value_loads(
     arrays: gl.tuple,
     v: Values,
     chunk: gl.tensor,
@@ -74,7 +63,7 @@ def _value_fetches(
 
 
 @gluon.jit
-def _state_fetches(
+def _state_loads(
     states: gl.tensor,
     S: gl.tuple,
     chunk: gl.tensor,
@@ -93,7 +82,7 @@ def _state_fetches(
 def rwkv7_wide_backward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     residuals: gl.tuple,  # descriptors of dout, and of each chunk's S, Inv and U
-    results: gl.tuple,  # descriptors of the inputs' gradients
+    gradients: gl.tuple,  # descriptors of the inputs' gradients
     packing_ptr: gl.tensor | None,
     relay_ptr: gl.tensor | None,
     last_ptr: gl.tensor,
@@ -102,35 +91,36 @@ def rwkv7_wide_backward(
     H: gl.constexpr,
 ) -> None:
     DTYPES: gl.constexpr = inputs[1].dtype, inputs[0].dtype
-    arrays = addresses(inputs + residuals + results, "rwkv7_wide_backward")
-    r, log_w, k, v, a, b, dout, states, invs, us = arrays[:10]
-    outputs, dlog_w, dv = arrays[10:], arrays[11], arrays[13]
+    arrays = tma.addresses(inputs + residuals + gradients, "rwkv7_wide_backward")
+    r, log_w, k, v, a, b, dout, saved_S, saved_Inv, saved_U, dr, dlog_w, dk, dv, da, db = arrays
+    outputs = dr, dk, da, db
     first, stop = take_over(relay_ptr, chunks, True)
-    memory, Entering = allocate(2 * TILES), allocate_vector()
+    t, Entering = allocate(TILES), allocate_vector()
     allocate_stash()
-    lower, upper, (Inv, Spare) = _keys(memory, DTYPES, 0), _keys(memory, DTYPES, 1), tiles(memory, 26, 2)
+    lower, upper, (Inv, Spare) = _keys(t, DTYPES, 0), _keys(t, DTYPES, 1), (t.Inv, t.Spare)
     R, K, A, B = (lower.R, upper.R), (lower.K, upper.K), (lower.A, upper.A), (lower.B, upper.B)
-    values = Values(tiles(memory, 18, 2), tiles(memory, 20, 2), tiles(memory, 22, 2), tiles(memory, 24, 2), Inv, Spare)
-    keys_ready, values_ready, state_ready, raw_ready = new_barrier(2), new_barrier(2), new_barrier(2), new_barrier()
-    key_sources, value_sources = (log_w, r, k, a, b), (v, dout, us, invs)
-    fetch_keys(key_sources, memory, DTYPES, stop - 1, H, keys_ready, True)
-    fetch_all(_value_fetches(value_sources, values, stop - 1, H, values_ready, True))
-    fetch_all(_state_fetches(states, lower.S, stop - 1, H, 0, state_ready, True))
+    values = Values(t.V, t.U, t.dO, t.dX, Inv, Spare)
+    keys_ready, values_ready, state_ready = tma.new_barrier(2), tma.new_barrier(2), tma.new_barrier(2)
+    raw_ready = tma.new_barrier()
+    key_sources, value_sources = (log_w, r, k, a, b), (v, dout, saved_U, saved_Inv)
+    load_keys(key_sources, t.inputs, DTYPES, stop - 1, H, keys_ready, True)
+    tma.load_all(_value_loads(value_sources, values, stop - 1, H, values_ready, True))
+    tma.load_all(_state_loads(saved_S, lower.S, stop - 1, H, 0, state_ready, True))
     if packing_ptr is not None:
-        coming = load_words(packing_ptr, stop - 1, chunks, H)
+        next_words = load_words(packing_ptr, stop - 1, chunks, H)
 
     for step in tl.range(stop - first, disable_licm=True):
         chunk, i, words = stop - 1 - step, row_index(), None
         if packing_ptr is not None:
-            words, coming = coming, load_words(packing_ptr, chunk - 1, chunks, H)
+            words, next_words = next_words, load_words(packing_ptr, chunk - 1, chunks, H)
         mbarrier.wait(keys_ready, step & 1)
-        harsh = prepare(memory, DTYPES, words)
-        reclaim()
+        harsh = prepare(t.inputs, DTYPES, words)
+        tma.wait_for_stores()
 
         scores = filled(0), filled(0), filled(0)
         if harsh:
             for j in tl.range(2, disable_licm=True):
-                block = _keys(memory, DTYPES, j)
+                block = _keys(t, DTYPES, j)
                 targets = block.R, block.K, block.A, block.B
                 scores = put_harsh(j, block.W, block.raw, targets, block.D, values.dX + (Spare,))
                 put_all(block.D, load_rows(last_ptr, j))
@@ -140,65 +130,64 @@ def rwkv7_wide_backward(
             keep_low_parts(careful, (RK, RB, AK), (zeros(), zeros(), zeros()))
         else:
             for j in tl.range(2, disable_licm=True):
-                block, dstate = _keys(memory, DTYPES, j), load_rows(last_ptr, j)
-                G = done((start_running_sum(i, block.W),))[0]
+                block, dstate = _keys(t, DTYPES, j), load_rows(last_ptr, j)
+                G = wait(start_running_sum(i, block.W))
                 put_all((block.R, block.K, block.A, block.B), mild_operands(G, block.W, block.raw))
                 put_all(block.D, scaled(dstate, chunk_decay(block.W)))
             publish()
-            found = done((start_sum(K, R, True), start_sum(B, R, True), start_sum(K, A, True)))
+            found = wait((wgmma_sum(K, R, True), wgmma_sum(B, R, True), wgmma_sum(K, A, True)))
             mbarrier.wait(values_ready, step & 1)
             careful = was_careful(Inv)
             keep_low_parts(careful, (RK, RB, AK), found)
             scores = [pack(x) for x in found]
         rk, rb, ak = scores
 
-        admit(values.V + values.dO, DTYPES[1], words)
+        to_operands(values.V + values.dO, DTYPES[1], words)
         for n in gl.static_range(2):
-            dV = done((solve(values, n, K, B, (lower.D[n], upper.D[n]), (rb, rk, ak), careful, i, words),))[0]
-            send(dv, chunk_at(chunk, H, n), holding((Spare, Inv)[n], DTYPES[1]), dV)
+            dV = wait(solve(values, n, K, B, (lower.D[n], upper.D[n]), (rb, rk, ak), careful, i, words))
+            tma.put_and_store(dv, chunk_at(chunk, H, n), as_dtype((Spare, Inv)[n], DTYPES[1]), dV)
             if n == 0:
-                reclaim()
+                tma.wait_for_stores()
 
         for j in tl.range(2, disable_licm=True):
-            keys, at, more_chunks = _keys(memory, DTYPES, j), chunk_at(chunk, H, j), chunk > first
+            keys, at, goes_on = _keys(t, DTYPES, j), chunk_at(chunk, H, j), chunk > first
             dstate = load_rows(last_ptr, j)
             dstate = scaled(dstate, carried(chunk_decay(keys.W), words))
             mbarrier.wait(state_ready, j)
             through = gl.zeros([SIZE], gl.float32, ROWS)
             if harsh:
                 through = _inner(keys.S, dstate)
-            dstate = done(
+            dstate = wait(
                 (
                     start_dstate(dstate[0], tr(keys.R), tr(keys.A), values, 0, words),
                     start_dstate(dstate[1], tr(keys.R), tr(keys.A), values, 1, words),
                 )
             )
             store_rows(last_ptr, j, dstate)
-            reclaim()
+            tma.wait_for_stores()
 
-            fetches = (
-                (key_sources, input_tiles(memory, DTYPES, j)[0], chunk_at(chunk - 1, H, j), keys_ready, more_chunks),
-            )
-            fetches += _state_fetches(states, keys.S, chunk - j, H, 1 - j, state_ready, chunk - j >= first)
-            fetches += _value_fetches(value_sources, values, chunk - 1, H, values_ready, more_chunks & (j == 1))
-            dWout = tile(memory, 12 + 2 * j, gl.float32) if DTYPES[0] == gl.float32 else holding(Spare, DTYPES[0])
+            arrived = input_tiles(t.inputs, DTYPES, j)[0]
+            loads = ((key_sources, arrived, chunk_at(chunk - 1, H, j), keys_ready, goes_on),)
+            loads += _state_loads(saved_S, keys.S, chunk - j, H, 1 - j, state_ready, chunk - j >= first)
+            loads += _value_loads(value_sources, values, chunk - 1, H, values_ready, goes_on & (j == 1))
+            dWout = as_dtype(keys.D[0] if DTYPES[0] == gl.float32 else Spare, DTYPES[0])
             if j >= blocks:
-                fetch_all(fetches)
+                tma.load_all(loads)
             elif harsh:
-                fetch(key_sources[1:], keys.raw, at, raw_ready, True)
+                tma.load(key_sources[1:], keys.raw, at, raw_ready, True)
                 mbarrier.wait(raw_ready, j)
                 delete_masked(keys.raw, words)
                 dW = harsh_gradients(keys, values, through, outputs, at, careful, i, words)
-                fetch_all(fetches)
-                send(dlog_w, at, dWout, present(transposed(dW, dWout), words))
+                tma.load_all(loads)
+                tma.put_and_store(dlog_w, at, dWout, unmasked(transposed(dW, dWout), words))
             else:
                 Entering.store(_inner(keys.S, dstate))
-                coming_scores = start_scores(values.V, values.dO, values.dX)
+                next_scores = start_scores(values.V, values.dO, values.dX)
                 dW = mild_gradients(
-                    keys, values, keys.D[1], Entering, coming_scores, fetches, fetches, outputs, at, careful, i, words
+                    keys, values, keys.D[1], Entering, next_scores, loads, loads, outputs, at, careful, i, words
                 )
-                reclaim()
-                send(dlog_w, at, dWout, present(dW, words))
+                tma.wait_for_stores()
+                tma.put_and_store(dlog_w, at, dWout, unmasked(dW, words))
 
-    reclaim()
+    tma.wait_for_stores()
     hand_over(relay_ptr)

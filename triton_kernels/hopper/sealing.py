@@ -8,8 +8,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..packing import CHUNK_RESETS, DELETED, reads_state, writes_state
+from .fragments import SIZE, any_row, as_column, row_sums, rows_where
 from .packing import Words
-from .tiles import SIZE, Tile, any_row, as_column, either, load, publish, put, row_sums, rows_where
+from .tiles import Tile, load, publish, put, select
 
 INFINITY = gl.constexpr(float("inf"))
 TWO_NANS = gl.constexpr(0x7FFF7FFF)  # packed, in bf16 and in float16
@@ -31,7 +32,7 @@ def keep_rows(MASK: gl.constexpr, x: Tile, target: Tile, words: Words | None) ->
         if resets:
             put(target, MASK(x, words))
             publish()
-        return either(resets, target, x)
+        return select(resets, target, x)
 
 
 @gluon.jit
@@ -76,8 +77,6 @@ def seal(
                     put(states[n], gl.where(in_state, 0, load(states[n])))
                 for n in gl.static_range(len(receptance)):
                     r = load(receptance[n])
-                    put(
-                        receptance[n],
-                        gl.where(as_column(ended & (in_inputs | reads_state(words.rows)), r), TWO_NANS, r),
-                    )
+                    spoilt = as_column(ended & (in_inputs | reads_state(words.rows)), r)
+                    put(receptance[n], gl.where(spoilt, TWO_NANS, r))
                 publish()

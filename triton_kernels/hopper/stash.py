@@ -1,4 +1,4 @@
-"""Four tiles in the threads' local memory, for rare paths: shared memory and the registers are full.
+"""Tiles in the threads' local memory, for rare paths: shared memory and the registers are full.
 
 A slot holds a float32 tile or a packed one. Unlike registers, slots can be chosen at run time.
 """
@@ -7,9 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import ptx
-from .tiles import SIZE, registers
+from .fragments import SIZE, registers
 
-SLOTS = gl.constexpr(4)
+SLOTS = gl.constexpr(8)
 
 
 @gluon.jit

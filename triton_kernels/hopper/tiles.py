@@ -1,13 +1,11 @@
-"""64 x 64 tiles for one warpgroup: in shared memory, in registers, and through the tensor cores.
+"""64 x 64 tiles in shared memory. The tensor cores take bf16, but inputs and results may pass through in another dtype.
 
-The tensor cores take bf16, but inputs and results may pass through a tile in another dtype. Registers hold float32, or
-16-bit values *packed* in pairs into int32. A vector has one value a row.
-
-The compiler does not see these accesses, so it adds no barriers. Two rules stand in for them: `publish` after
-writing tiles, and `done` before overwriting one that a product reads. A warp reads and writes only its own 16 rows
-of a tile that is not transposed, which needs neither.
+The compiler does not see the accesses to tiles, so it adds no barriers: docs/hopper.md has the rules that stand in for
+them. A warp reads and writes only its own 16 rows of a tile that is not transposed, which needs none.
 """
 
+import collections
+import dataclasses
 from typing import TypeAlias
 
 from triton.experimental import gluon
@@ -15,10 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from . import ptx
-
-SIZE = gl.constexpr(64)
-TWO_ONES = gl.constexpr(0x3F803F80)  # packed
-TILES = gl.constexpr(14)  # with no more, two programs share a multiprocessor and hide each other's waits
+from .fragments import FLOATS, SIZE, THREADS, WARPGROUP, pack, registers, unpack
 
 
 @gluon.aggregate
@@ -31,40 +26,56 @@ class Tile:
     dtype: gl.constexpr
 
 
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Names for tiles that lie one after another. With at most 14, two programs fit on a multiprocessor."""
+
+    names: type = dataclasses.field(repr=False)
+    counts: tuple[int, ...]
+
+
+def layout(**counts: int) -> gl.constexpr:
+    """A name with a count of 1 stands for a tile, and any other for a tuple of them."""
+    return gl.constexpr(Layout(collections.namedtuple("Tiles", counts), tuple(counts.values())))
+
+
 Operand: TypeAlias = gl.base_value  # a Tile or a packed tensor
 
 
 @gluon.constexpr_function
-def registers(width: int, packed: bool) -> gl.distributed_type:
-    """The type of 64 rows of this width, spread over the threads as the tensor cores want them."""
-    pair = 1 if packed else 2
-    groups = [[0, 4 * pair << n] for n in range((width // 16).bit_length())]
-    shape = [64, width // 2 * pair]
-    layout = gl.DistributedLinearLayout(
-        reg_bases=[[8, 0], *groups] if packed else [[0, 1], [8, 0], *groups],
-        lane_bases=[[0, pair], [0, 2 * pair], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=shape,
-    )
-    return gl.distributed_type(gl.int32 if packed else gl.float32, shape, layout)
-
-
-FLOATS, PACKED = gl.constexpr(registers(64, False).layout), gl.constexpr(registers(64, True).layout)
-ROWS, COLUMNS = gl.constexpr(gl.SliceLayout(1, FLOATS.value)), gl.constexpr(gl.SliceLayout(0, FLOATS.value))
-THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+def shared_layout(bits: int, rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=ptx.ROW_BYTES, element_bitwidth=bits, rank=rank)
 
 
 @gluon.constexpr_function
-def shared_layout(bits: int, rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=rank)
+def _count(LAYOUT: Layout, names: int | None = None) -> int:
+    """How many tiles the first so many names have."""
+    return sum(LAYOUT.counts[:names])
 
 
 @gluon.jit
-def allocate(COUNT: gl.constexpr = TILES) -> gl.shared_memory_descriptor:
-    memory = gl.allocate_shared_memory(gl.bfloat16, [COUNT, SIZE, SIZE], shared_layout(16, 2))
+def _named(memory: gl.shared_memory_descriptor, first: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
+    found = ()
+    for n in gl.static_range(len(LAYOUT.counts)):
+        own = ()
+        for m in gl.static_range(_count(LAYOUT, n), _count(LAYOUT, n + 1)):
+            own += (Tile(memory, gl.to_tensor(first + m), False, gl.bfloat16),)
+        found += own if len(own) == 1 else (own,)
+    return LAYOUT.names(*found)
+
+
+@gluon.jit
+def allocate(LAYOUT: gl.constexpr) -> gl.tuple:
+    """A program's tiles, by name."""
+    memory = gl.allocate_shared_memory(gl.bfloat16, [_count(LAYOUT), SIZE, SIZE], shared_layout(16, 2))
     gl.inline_asm(ptx.check_first_tile(), "r", [memory])
-    return memory
+    return _named(memory, 0, LAYOUT)
+
+
+@gluon.jit
+def nth(tiles: gl.tuple, n: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
+    """The n-th of the sets of this layout that the tiles hold. Unlike an index, n may be chosen at run time."""
+    return _named(tiles[0].memory, tiles[0].index + n * _count(LAYOUT), LAYOUT)
 
 
 @gluon.jit
@@ -74,34 +85,23 @@ def allocate_vector() -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def tile(memory: gl.shared_memory_descriptor, N: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> Tile:
-    """Tile N. A float32 tile takes up tile N + 1 too, and N must be even."""
-    if DTYPE == gl.float32:
-        pairs = memory.reinterpret(DTYPE, [memory.shape[0] // 2, SIZE, SIZE], shared_layout(32, 2))
-        return Tile(pairs, gl.to_tensor(N // 2), False, DTYPE)
-    else:
-        return Tile(memory, gl.to_tensor(N), False, DTYPE)
-
-
-@gluon.jit
-def tiles(
-    memory: gl.shared_memory_descriptor, first: gl.tensor, COUNT: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16
-) -> gl.tuple:
-    result = ()
-    for n in gl.static_range(COUNT):
-        result += (tile(memory, first + n, DTYPE),)
-    return result
-
-
-@gluon.jit
-def either(first: gl.tensor, x: Tile, y: Tile) -> Tile:
+def select(first: gl.tensor, x: Tile, y: Tile) -> Tile:
     return Tile(x.memory, gl.where(first, x.index, y.index), x.transposed, x.dtype)
 
 
 @gluon.jit
-def holding(x: Tile, DTYPE: gl.constexpr) -> Tile:
-    """The same tile, for another 16-bit dtype."""
-    return Tile(x.memory, x.index, x.transposed, DTYPE)
+def as_dtype(x: Tile, DTYPE: gl.constexpr) -> Tile:
+    """The same tile, for another dtype. A float32 one takes up the next tile too, and must have an even place."""
+    if DTYPE == gl.float32:
+        pairs = x.memory.reinterpret(DTYPE, [x.memory.shape[0] // 2, SIZE, SIZE], shared_layout(32, 2))
+        return Tile(pairs, x.index // 2, False, DTYPE)
+    else:
+        return Tile(x.memory, x.index, x.transposed, DTYPE)
+
+
+@gluon.jit
+def all_as(tiles: gl.tuple, DTYPE: gl.constexpr) -> gl.tuple:
+    return [as_dtype(x, DTYPE) for x in tiles]
 
 
 @gluon.jit
@@ -115,58 +115,15 @@ def tr(x: Tile) -> Tile:
 
 
 @gluon.jit
-def row_index() -> gl.tensor:
-    return gl.arange(0, SIZE, ROWS)
-
-
-@gluon.jit
-def first_column() -> gl.tensor:
-    """The first of the columns that this thread holds."""
-    return gl.inline_asm("mov.u32 $0, %tid.x; mov.u32 $1, %tid.x;", ("=r",), [], row_index().type, is_pure=True) % 4 * 2
-
-
-@gluon.jit
-def zeros() -> gl.tensor:
-    return gl.zeros([SIZE, SIZE], gl.float32, FLOATS)
-
-
-@gluon.jit
-def filled(PAIR: gl.constexpr) -> gl.tensor:
-    return gl.full([SIZE, SIZE // 2], PAIR, gl.int32, PACKED)
-
-
-@gluon.jit
-def as_column(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """A vector, ready to broadcast along the rows of `like`."""
-    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
-
-
-# Between shared memory and registers.
-
-
-@gluon.jit
-def pack(x: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tensor:
-    if x.dtype == gl.int32:
-        return x
-    else:
-        return gl.inline_asm(ptx.pack(x.shape[1], DTYPE), ("=&r", "f"), [x], registers(x.shape[1], True))
-
-
-@gluon.jit
-def unpack(x: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tensor:
-    return gl.inline_asm(ptx.unpack(2 * x.shape[1], DTYPE), ("=&f", "r"), [x], registers(2 * x.shape[1], False))
-
-
-@gluon.jit
 def swizzled_offset(TRANSPOSED: gl.constexpr, block: gl.tensor | None = None) -> gl.tensor:
     """Where the 16 bytes start that this thread names in its warp's first `ldmatrix` or `stmatrix`.
 
     A warp takes its own block of 16 rows, unless all are given one.
     """
-    thread = gl.arange(0, 128, THREADS)
+    thread = gl.arange(0, WARPGROUP, THREADS)
     warp, lower, right = thread >> 5 if block is None else block, thread >> 3 & 1, thread >> 4 & 1
     row = (thread & 7) + (8 * right if TRANSPOSED else 8 * lower + 16 * warp)
-    return 128 * row + 16 * ((2 * warp + lower if TRANSPOSED else right) ^ (thread & 7))
+    return ptx.ROW_BYTES * row + 16 * ((2 * warp + lower if TRANSPOSED else right) ^ (thread & 7))
 
 
 @gluon.jit
@@ -195,105 +152,6 @@ def put(target: Tile, x: gl.tensor) -> None:
 
 @gluon.jit
 def publish() -> None:
-    """Show what every thread has put to the others, the tensor cores and the copy engine."""
+    """Show what every thread has put to the others, the tensor cores and TMA."""
     fence_async_shared()
     gl.barrier()
-
-
-# Matrix products. They run in the background, in order, from `start` or `more` until `done`.
-
-
-@gluon.jit
-def _multiply(x: Operand, y: Tile, totals: gl.tuple) -> gl.tensor:
-    left = x.index if isinstance(x, Tile) else x
-    transposed: gl.constexpr = x.transposed if isinstance(x, Tile) else None
-    form: gl.constexpr = ptx.wgmma(len(totals), transposed, y.transposed)
-    return gl.inline_asm(form[0], form[1], totals + (left, y.index), registers(SIZE, False))
-
-
-@gluon.jit
-def start(x: Operand, y: Tile) -> gl.tensor:
-    """x y."""
-    return _multiply(x, y, ())
-
-
-@gluon.jit
-def more(x: Operand, y: Tile, total: gl.tensor) -> gl.tensor:
-    """total + x y."""
-    return _multiply(x, y, (total,))
-
-
-@gluon.jit
-def start_sum(x: gl.tuple, y: gl.tuple, TRANSPOSED: gl.constexpr = False, total: gl.tensor | None = None) -> gl.tensor:
-    """total, plus each x_n y_n, or x_n y_n': a product over several tiles' width. It counts as that many products."""
-    for n in gl.static_range(len(x)):
-        total = _multiply(x[n], tr(y[n]) if TRANSPOSED else y[n], () if total is None else (total,))
-    return total
-
-
-@gluon.jit
-def done(totals: gl.tuple, PENDING: gl.constexpr = 0) -> gl.tuple:
-    """Wait, in every warp, for all but the last PENDING products. `totals` may be read from here on."""
-    types: gl.constexpr = repeated(registers(SIZE, False), len(totals))
-    totals = gl.inline_asm(ptx.wait(PENDING), ptx.tied(32 * len(totals)), totals, types)
-    gl.barrier()
-    return totals
-
-
-@gluon.constexpr_function
-def repeated(x: gl.base_type, count: int) -> list[gl.base_type]:
-    return [x] * count
-
-
-@gluon.jit
-def now(x: gl.tensor) -> gl.tensor:
-    """x, computed here. The compiler would put it off until its first use, and keep its operands alive."""
-    return gl.inline_asm("", ptx.tied(32), [x], x.type)
-
-
-@gluon.jit
-def product(x: Operand, y: Tile) -> gl.tensor:
-    return done((start(x, y),))[0]
-
-
-@gluon.jit
-def row_sums(x: gl.tensor, DTYPE: gl.constexpr = gl.bfloat16) -> gl.tensor:
-    """Of a packed tile."""
-    return gl.inline_asm(ptx.row_sums(DTYPE), ("=f", "r"), [x], gl.zeros([SIZE], gl.float32, ROWS).type)
-
-
-@gluon.jit
-def any_row(chosen: gl.tensor) -> gl.tensor:
-    """A barrier too."""
-    return gl.inline_asm(ptx.any_row, ("=r", "r"), [chosen.to(gl.int32)], gl.int32) != 0
-
-
-# Masks.
-
-
-@gluon.jit
-def _bound(column: gl.tensor) -> gl.tensor:
-    """A column of each row as ptx.band compares it: twice, as a normal bf16 number, less the thread's first."""
-    # The next thread holds the same bound. Taking its copy hides from the assembler that masks repeat, so it
-    # recomputes each one rather than hold it in 16 registers.
-    column = gl.inline_asm_elementwise("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "=r,r", [column], gl.int32, False, 1)
-    return (column - first_column() + 0x4000) * 0x10001
-
-
-@gluon.jit
-def band(x: gl.tensor, low: gl.tensor | None, high: gl.tensor | None) -> gl.tensor:
-    """x, packed, and zeroed outside the columns from `low` to `high` of each row. None is no bound."""
-    x = pack(x)
-    if low is None:
-        return gl.inline_asm(ptx.band(x.shape[1] // 2, "le"), ("=&r", "r", "r"), [x, _bound(high)], x.type)
-    elif high is None:
-        return gl.inline_asm(ptx.band(x.shape[1] // 2, "ge"), ("=&r", "r", "r"), [x, _bound(low)], x.type)
-    else:
-        return gl.inline_asm(
-            ptx.band(x.shape[1] // 2, "ge", "le"), ("=&r", "r", "r", "r"), [x, _bound(low), _bound(high)], x.type
-        )
-
-
-@gluon.jit
-def rows_where(kept: gl.tensor, x: gl.tensor) -> gl.tensor:
-    return gl.where(as_column(kept, x), x, 0)

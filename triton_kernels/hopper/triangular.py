@@ -9,8 +9,10 @@ from triton.experimental.gluon import language as gl
 from ..decay import sibling
 from . import ptx
 from .blocks import block_ones, flipped, times_flipped
+from .fragments import band, registers
 from .parts import parts, put_all, start_parts
-from .tiles import band, done, load, publish, registers
+from .products import wait
+from .tiles import load, publish
 
 
 @gluon.jit
@@ -29,7 +31,7 @@ def _block_product(x: gl.tuple, y: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _product(x: gl.tuple, y: gl.tuple) -> gl.tuple:
-    return parts(done((start_parts(x, y),))[0], len(x))
+    return parts(wait(start_parts(x, y)), len(x))
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Mends to jax-triton, made as this module is imported."""
+"""Patches to jax-triton and Gluon, made as this module is imported. docs/hopper.md lists them."""
 
 import atexit
 import functools
@@ -50,5 +50,4 @@ def _release_gluon() -> None:
     Triton's bindings would otherwise print two dozen lines of "nanobind: leaked ..." as the process ends.
     """
     vars(_semantic).pop("GluonOpBuilder")
-    _semantic.GluonSemantic.__annotations__.clear()
-    _semantic.GluonSemantic.__init__.__annotations__.clear()
+    _semantic.GluonSemantic.__annotations__ = _semantic.GluonSemantic.__init__.__annotations__ = {}
