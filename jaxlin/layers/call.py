@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxlin import time_axis
 from jaxlin.layers import placement
@@ -14,7 +15,15 @@ from jaxlin.ops import checks, recurrence
 from jaxlin.ops import options as ops
 from jaxlin.ops.positions import last_segment_id
 
-PACKING, SETTINGS = ("resets", "segment_ids", "mask"), ("time_axis_name", "implementation")
+
+class Options(NamedTuple):
+    """The keyword arguments of every block."""
+
+    resets: ArrayLike | None
+    segment_ids: ArrayLike | None
+    mask: ArrayLike | None
+    time_axis_name: str | None
+    implementation: ops.Implementation | None
 
 
 class Block(NamedTuple):
@@ -29,7 +38,7 @@ class Block(NamedTuple):
     V: int
 
 
-def run(block: Block, p: Parameters, x: jax.Array, state: Any, options: dict[str, Any], *shared: Any) -> Any:
+def run(block: Block, p: Parameters, x: jax.Array, state: Any, options: Options, *shared: Any) -> Any:
     """The block's results. `shared` is what one block hands to the next beside x."""
     name = block.name
     x = checks.array(name, "x", x, "float")
@@ -40,22 +49,15 @@ def run(block: Block, p: Parameters, x: jax.Array, state: Any, options: dict[str
             raise TypeError(
                 f"{name}: {each} must be floating, got {y.dtype}. Multiply quantised weights by their scales."
             )
-    settings, state = _settings(block, x, options), _state(block, x, state)
+    k, v = (jax.ShapeDtypeStruct((*x.shape[:-1], block.H, width), x.dtype) for width in (block.K, block.V))
+    ops.implementation(name, options.implementation, {"x": x}, recurrence.too_large(k, v))
+    time_axis.check(name, options.time_axis_name)
+    settings, state = (options.time_axis_name, options.implementation), _state(block, x, state)
     packing = _packing(name, x, state, options)
 
     arrays = dict(p), x, state, packing, shared
     mesh = placement.explicit_mesh(arrays)
     return _run(block, settings, *arrays) if mesh is None else _run_on_mesh(mesh, block, settings, *arrays)
-
-
-def _settings(block: Block, x: jax.Array, options: dict[str, Any]) -> tuple[Any, ...]:
-    if unknown := options.keys() - {*PACKING, *SETTINGS}:
-        known = ", ".join(PACKING + SETTINGS)
-        raise TypeError(f"{block.name}: its options are {known} and state, got {', '.join(unknown)}.")
-    k, v = (jax.ShapeDtypeStruct((*x.shape[:-1], block.H, width), x.dtype) for width in (block.K, block.V))
-    ops.implementation(block.name, options.get("implementation"), {"x": x}, recurrence.too_large(k, v))
-    time_axis.check(block.name, options.get("time_axis_name"))
-    return tuple(map(options.get, SETTINGS))
 
 
 def _state(block: Block, x: jax.Array, state: Any) -> Any:
@@ -76,9 +78,9 @@ def _state(block: Block, x: jax.Array, state: Any) -> Any:
     return state._make(map(checked, state._fields, state))
 
 
-def _packing(name: str, x: jax.Array, state: Any, options: dict[str, Any]) -> dict[str, jax.Array]:
+def _packing(name: str, x: jax.Array, state: Any, options: Options) -> dict[str, jax.Array]:
     """The ops' array options, with x's leading axes."""
-    resets, segment_ids, mask = map(options.get, PACKING)
+    resets, segment_ids, mask = options.resets, options.segment_ids, options.mask
     before = None if segment_ids is None else state.segment_id
     packing = ops.broadcast(name, ops.given(name, None, resets, segment_ids, mask, before), x.shape[:-1])
     if segment_ids is not None and before is None and any(y is not None for y in state):
@@ -99,7 +101,7 @@ def _run(
     packing: dict[str, jax.Array],
     shared: tuple[Any, ...],
 ) -> tuple[Any, ...]:
-    options, axes = packing | dict(zip(SETTINGS, settings, strict=True)), placement.spec(x)
+    options, axes = packing | {"time_axis_name": settings[0], "implementation": settings[1]}, placement.spec(x)
 
     def unmasked(y: jax.Array) -> jax.Array:
         """Zeros in place of masked tokens, which may hold NaN and would pass it to the parameters' gradients."""

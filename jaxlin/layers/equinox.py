@@ -10,9 +10,11 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxlin import Implementation
 from jaxlin.layers import parts, retnet, rwkv6, rwkv7
+from jaxlin.layers.call import Options
 from jaxlin.layers.parameters import cast
 
 
@@ -43,7 +45,10 @@ class _RWKVBlock(eqx.Module):
 
 
 class RWKV7Block(_RWKVBlock):
-    """RWKV7's time mix and channel mix. See `jaxlin.layers.rwkv7.block`."""
+    """RWKV7's time mix and channel mix, on x [..., T, width]. The call's options are `rwkv7.block`'s.
+
+    >>> x, v_first, state = RWKV7Block(width=64, layer=0, layers=2, key=jax.random.key(0))(jnp.ones((2, 3, 64)))
+    """
 
     _functions: ClassVar[ModuleType] = rwkv7
 
@@ -54,24 +59,45 @@ class RWKV7Block(_RWKVBlock):
         state: parts.State | None = None,
         *,
         key: jax.Array | None = None,
-        **options: Any,
+        resets: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        time_axis_name: str | None = None,
+        implementation: Implementation | None = None,
     ) -> tuple[jax.Array, jax.Array, parts.State]:
+        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
         return rwkv7.block(self.parameters, x, v_first, state, **options)
 
 
 class RWKV6Block(_RWKVBlock):
-    """RWKV6's time mix and channel mix. See `jaxlin.layers.rwkv6.block`."""
+    """RWKV6's time mix and channel mix, on x [..., T, width]. The call's options are `rwkv6.block`'s.
+
+    >>> x, state = RWKV6Block(width=64, layer=0, layers=2, key=jax.random.key(0))(jnp.ones((2, 3, 64)))
+    """
 
     _functions: ClassVar[ModuleType] = rwkv6
 
     def __call__(
-        self, x: jax.Array, state: parts.State | None = None, *, key: jax.Array | None = None, **options: Any
+        self,
+        x: jax.Array,
+        state: parts.State | None = None,
+        *,
+        key: jax.Array | None = None,
+        resets: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        time_axis_name: str | None = None,
+        implementation: Implementation | None = None,
     ) -> tuple[jax.Array, parts.State]:
+        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
         return rwkv6.block(self.parameters, x, state, **options)
 
 
 class RetNetBlock(eqx.Module):
-    """Multi-scale retention and a gated feed-forward network. See `jaxlin.layers.retnet`."""
+    """Multi-scale retention and a gated feed-forward network. The call's options are `retnet.block`'s.
+
+    >>> x, state = RetNetBlock(width=16, heads=2, key=jax.random.key(0))(jnp.ones((3, 16)))
+    """
 
     parameters: parts.Parameters
     heads: int = eqx.field(static=True)
@@ -90,6 +116,16 @@ class RetNetBlock(eqx.Module):
         self.heads = heads
 
     def __call__(
-        self, x: jax.Array, state: retnet.State | None = None, *, key: jax.Array | None = None, **options: Any
+        self,
+        x: jax.Array,
+        state: retnet.State | None = None,
+        *,
+        key: jax.Array | None = None,
+        resets: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        time_axis_name: str | None = None,
+        implementation: Implementation | None = None,
     ) -> tuple[jax.Array, retnet.State]:
+        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
         return retnet.block(self.parameters, x, state, heads=self.heads, **options)

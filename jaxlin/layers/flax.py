@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, serialization, traverse_util
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxlin import Implementation
 from jaxlin.layers import parts, retnet, rwkv6, rwkv7
+from jaxlin.layers.call import Options
 from jaxlin.layers.parameters import cast
 
 
@@ -115,27 +117,57 @@ class _RWKVBlock(_Block):
 
 
 class RWKV7Block(_RWKVBlock):
-    """RWKV7's time mix and channel mix. See `jaxlin.layers.rwkv7.block`."""
+    """RWKV7's time mix and channel mix, on x [..., T, width]. The call's options are `rwkv7.block`'s.
+
+    >>> x, v_first, state = RWKV7Block(width=64, layer=0, layers=2, rngs=nnx.Rngs(0))(jnp.ones((2, 3, 64)))
+    """
 
     _functions: ClassVar[ModuleType] = rwkv7
 
     def __call__(
-        self, x: jax.Array, v_first: jax.Array | None = None, state: parts.State | None = None, **options: Any
+        self,
+        x: jax.Array,
+        v_first: jax.Array | None = None,
+        state: parts.State | None = None,
+        *,
+        resets: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        time_axis_name: str | None = None,
+        implementation: Implementation | None = None,
     ) -> tuple[jax.Array, jax.Array, parts.State]:
+        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
         return rwkv7.block(self.parameters, jnp.asarray(x, self.dtype), v_first, state, **options)
 
 
 class RWKV6Block(_RWKVBlock):
-    """RWKV6's time mix and channel mix. See `jaxlin.layers.rwkv6.block`."""
+    """RWKV6's time mix and channel mix, on x [..., T, width]. The call's options are `rwkv6.block`'s.
+
+    >>> x, state = RWKV6Block(width=64, layer=0, layers=2, rngs=nnx.Rngs(0))(jnp.ones((2, 3, 64)))
+    """
 
     _functions: ClassVar[ModuleType] = rwkv6
 
-    def __call__(self, x: jax.Array, state: parts.State | None = None, **options: Any) -> tuple[jax.Array, parts.State]:
+    def __call__(
+        self,
+        x: jax.Array,
+        state: parts.State | None = None,
+        *,
+        resets: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        time_axis_name: str | None = None,
+        implementation: Implementation | None = None,
+    ) -> tuple[jax.Array, parts.State]:
+        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
         return rwkv6.block(self.parameters, jnp.asarray(x, self.dtype), state, **options)
 
 
 class RetNetBlock(_Block):
-    """Multi-scale retention and a gated feed-forward network. See `jaxlin.layers.retnet`."""
+    """Multi-scale retention and a gated feed-forward network. The call's options are `retnet.block`'s.
+
+    >>> x, state = RetNetBlock(width=16, heads=2, rngs=nnx.Rngs(0))(jnp.ones((3, 16)))
+    """
 
     _functions: ClassVar[ModuleType] = retnet
 
@@ -154,6 +186,15 @@ class RetNetBlock(_Block):
         self._hold(retnet.init(rngs.params(), width, value_width, hidden), dtype, param_dtype)
 
     def __call__(
-        self, x: jax.Array, state: retnet.State | None = None, **options: Any
+        self,
+        x: jax.Array,
+        state: retnet.State | None = None,
+        *,
+        resets: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        time_axis_name: str | None = None,
+        implementation: Implementation | None = None,
     ) -> tuple[jax.Array, retnet.State]:
+        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
         return retnet.block(self.parameters, jnp.asarray(x, self.dtype), state, heads=self.heads, **options)

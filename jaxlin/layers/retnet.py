@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxlin
+from jaxlin import Implementation
 from jaxlin.layers import call, parts
 from jaxlin.layers.parts import Parameters, beside, channels, linear, precise, widened
 from jaxlin.ops.positions import positions
@@ -41,7 +42,11 @@ class SegmentState(collections.namedtuple("SegmentState", [*State._fields, "segm
 
 
 def init(key: jax.Array, width: int, value_width: int | None = None, hidden: int | None = None) -> Parameters:
-    """Fresh float32 parameters, as torchscale draws them. `value_width` and `hidden` default to twice the width."""
+    """Fresh float32 parameters, as torchscale draws them. `value_width` and `hidden` default to twice the width.
+
+    >>> retnet.init(jax.random.key(0), width=16)["ffn.fc1.weight"].shape
+    (32, 16)
+    """
     C, V, F = width, value_width or 2 * width, hidden or 2 * width
     projections = {"q": (2**-2.5, C, C), "k": (2**-2.5, C, C), "v": (2**-2.5, V, C), "g": (2**-2.5, V, C)}
     bounds = {
@@ -58,12 +63,26 @@ def init(key: jax.Array, width: int, value_width: int | None = None, hidden: int
 
 
 def block(
-    p: Parameters, x: jax.Array, state: State | None = None, *, heads: int, **options: Any
+    p: Parameters,
+    x: jax.Array,
+    state: State | None = None,
+    *,
+    heads: int,
+    resets: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    time_axis_name: str | None = None,
+    implementation: Implementation | None = None,
 ) -> tuple[jax.Array, State]:
-    """x [..., T, C] after the block, and the state.
+    """x [..., T, C] after the block with parameters `p` and so many heads, and the state for the next call.
 
-    `options` are those of `jaxlin.retention`: resets, segment_ids, mask, time_axis_name and implementation.
+    `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the tokens that count. All are [..., T].
+    `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
+
+    >>> retnet.block(retnet.init(jax.random.key(0), width=16), jnp.ones((3, 16)), heads=2)[1].position
+    Array(3, dtype=uint32)
     """
+    options = call.Options(resets, segment_ids, mask, time_axis_name, implementation)
     V, C = p["retention.v_proj.weight"].shape
     if heads < 1 or C % (2 * heads) or V % heads:
         raise ValueError(f"{NAME}: heads must divide half the width, {C / 2:g}, and the value width, {V}, got {heads}.")

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import jaxlin
+from jaxlin import Implementation
 from jaxlin.layers import call, parameters, parts
 from jaxlin.layers.parts import Parameters, State, beside, channels, fused, heads, linear, precise, times, widened
 
@@ -29,12 +31,19 @@ def layout(layer: int) -> parameters.Layout:
 
 
 def load(checkpoint: Mapping[str, Any], layer: int) -> Parameters:
-    """The parameters under `blocks.{layer}.` in an official checkpoint."""
+    """One block's parameters: the entries under `blocks.{layer}.` in an official checkpoint, in their own dtypes.
+
+    For example, `rwkv6.load(safetensors.numpy.load_file("model.safetensors"), layer=0)`.
+    """
     return parameters.load(NAME, layout(layer), checkpoint, layer)
 
 
 def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 64) -> Parameters:
-    """Fresh float32 parameters for one of `layers` blocks, as RWKV-LM's training starts from."""
+    """Fresh float32 parameters for block `layer` of `layers`, as RWKV-LM's training starts from.
+
+    >>> rwkv6.init(jax.random.key(0), width=64, layer=0, layers=2)["ffn.key.weight"].shape
+    (224, 64)
+    """
     parameters.check_sizes(NAME, width, head_size, layer, layers)
     keys, C, hidden = iter(jax.random.split(key, 7)), width, max(32, int(3.5 * width) // 32 * 32)
     depth, ramp = layer / max(layers - 1, 1), np.linspace(0, 1, C)
@@ -63,12 +72,27 @@ def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 6
     return {name: jnp.asarray(values[name], jnp.float32) for name in layout(layer)}
 
 
-def block(p: Parameters, x: jax.Array, state: State | None = None, **options: Any) -> tuple[jax.Array, State]:
-    """x [..., T, C] after the block, and the state.
+def block(
+    p: Parameters,
+    x: jax.Array,
+    state: State | None = None,
+    *,
+    resets: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    time_axis_name: str | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, State]:
+    """x [..., T, C] after the block with parameters `p`, and the state for the next call.
 
-    `options` are those of `jaxlin.rwkv6`: resets, segment_ids, mask, time_axis_name and implementation.
+    `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the tokens that count. All are [..., T].
+    `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
+
+    >>> p, x = rwkv6.init(jax.random.key(0), width=64, layer=0, layers=2), jnp.ones((2, 3, 64))
+    >>> rwkv6.block(p, x)[1].recurrence.shape
+    (2, 1, 64, 64)
     """
-    H, N = p["att.time_faaaa"].shape
+    (H, N), options = p["att.time_faaaa"].shape, call.Options(resets, segment_ids, mask, time_axis_name, implementation)
     return call.run(call.Block(NAME, _formulas, State, H * N, H, N, N), p, x, state, options)
 
 

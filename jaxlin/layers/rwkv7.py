@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import jaxlin
+from jaxlin import Implementation
 from jaxlin.layers import call, parameters, parts
 from jaxlin.layers.parts import Parameters, State, beside, channels, fused, heads, linear, precise, times, widened
 from jaxlin.layers.placement import placed, spec
@@ -32,12 +34,19 @@ def layout(layer: int) -> parameters.Layout:
 
 
 def load(checkpoint: Mapping[str, Any], layer: int) -> Parameters:
-    """The parameters under `blocks.{layer}.` in an official checkpoint."""
+    """One block's parameters: the entries under `blocks.{layer}.` in an official checkpoint, in their own dtypes.
+
+    For example, `rwkv7.load(safetensors.numpy.load_file("model.safetensors"), layer=0)`.
+    """
     return parameters.load(NAME, layout(layer), checkpoint, layer, VALUE_RESIDUAL)
 
 
 def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 64) -> Parameters:
-    """Fresh float32 parameters for one of `layers` blocks, as RWKV-LM's training starts from."""
+    """Fresh float32 parameters for block `layer` of `layers`, as RWKV-LM's training starts from.
+
+    >>> rwkv7.init(jax.random.key(0), width=64, layer=0, layers=2)["ffn.key.weight"].shape
+    (256, 64)
+    """
     parameters.check_sizes(NAME, width, head_size, layer, layers)
     keys, C = iter(jax.random.split(key, 8)), width
     depth, height = layer / max(layers - 1, 1), 1 - layer / layers
@@ -70,11 +79,26 @@ def init(key: jax.Array, width: int, layer: int, layers: int, head_size: int = 6
 
 
 def block(
-    p: Parameters, x: jax.Array, v_first: jax.Array | None = None, state: State | None = None, **options: Any
+    p: Parameters,
+    x: jax.Array,
+    v_first: jax.Array | None = None,
+    state: State | None = None,
+    *,
+    resets: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    time_axis_name: str | None = None,
+    implementation: Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array, State]:
-    """x [..., T, C] after the block, the first block's values for the next one, and the state.
+    """x [..., T, C] after the block with parameters `p`, the first block's values for the next one, and the state.
 
-    `options` are those of `jaxlin.rwkv7`: resets, segment_ids, mask, time_axis_name and implementation.
+    `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the tokens that count. All are [..., T].
+    `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
+
+    >>> p, x = rwkv7.init(jax.random.key(0), width=64, layer=0, layers=2), jnp.ones((2, 3, 64))
+    >>> x, v_first, state = rwkv7.block(p, x)
+    >>> state.recurrence.shape
+    (2, 1, 64, 64)
     """
     if (v_first is None) == ("att.v0" in p):
         wanted = "the first block's v_first" if v_first is None else "no v_first, being the first"
@@ -85,7 +109,7 @@ def block(
         raise ValueError(
             f"{NAME}: v_first must have x's shape {np.shape(x)}, got {v_first.shape}. It is of the same tokens."
         )
-    H, N = p["att.r_k"].shape
+    (H, N), options = p["att.r_k"].shape, call.Options(resets, segment_ids, mask, time_axis_name, implementation)
     return call.run(call.Block(NAME, _formulas, State, H * N, H, N, N), p, x, state, options, v_first)
 
 
