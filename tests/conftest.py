@@ -1,31 +1,60 @@
 import functools
 import gc
 import itertools
-import os
 
+import backend  # noqa: F401
+import combinations
 import harness
 import jax
 import pytest
 
 import jaxlin
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # hold no memory: the test processes share one GPU
-gc.set_threshold(100_000)  # tracing and interpreting make many short-lived objects
-jax.config.update("jax_num_cpu_devices", 8)
-# Small inputs spend their time compiling. On a GPU, test what users run.
-jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+from jaxlin.xla import chunks
 
 TESTS_RUN = itertools.count(1)
 KERNELS_ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "triton_portable")]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="run every combination of each test's parameters")
+    parser.addoption("--emulate", action="store_true", help="run the tests that need a GPU on an emulated H100")
+
+
+@pytest.hookimpl(trylast=True)  # after -k, so that a case that is asked for runs
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_combinations"):
+        left_out = set(combinations.left_out(items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs kernels on an NVIDIA GPU, and is skipped without one")
+    for name in "pairs", "any_op", "exhaustive":
+        config.addinivalue_line("markers", f"{name}: see tests/combinations.py")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jaxlin.default_implementation() != "triton":
+    has_gpu = item.config.getoption("emulate") or jaxlin.default_implementation() == "triton"
+    if item.get_closest_marker("gpu") and not has_gpu:
         pytest.skip("needs an NVIDIA GPU from sm_80 on")
+
+
+@pytest.fixture(autouse=True)
+def emulated(request, monkeypatch):
+    if request.config.getoption("emulate") and request.node.get_closest_marker("gpu"):
+        import emulator  # only now: it imports Triton
+
+        emulator.install(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def short_chunks():
+    """For tests that only pass through the XLA form. It then compiles in half the time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunks, "CHUNK", harness.sized(4, chunks.CHUNK))
+        yield
+    jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +93,7 @@ def compiled(monkeypatch):
     """The kernels that jax-triton compiles during a test."""
     from jax_triton import triton_lib  # only now: it is slow to import, and exists only on Linux
 
-    from jaxlin.triton import compiling, mends  # noqa: F401
+    from jaxlin.triton import compiling, patches  # noqa: F401
 
     results, cache, compile_ttir = [], {}, triton_lib.compile_ttir_inplace
 

@@ -5,23 +5,42 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxlin
+from jaxlin.kernels import passes
+from jaxlin.kernels.plans import GPU
+from jaxlin.kernels.recurrences import RECURRENCES
 
 # norm(got - want) / norm(want), for each result and each gradient on its own.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 8e-3, "float16": 8e-3}
 DLOG_GAMMA = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
+H100 = GPU(90, 132)
 NUDGE, NUDGES_ALLOWED = 0.003, 4  # for RWKV7 in 16 bits: see `nudge_limits`
 
+# Each op's arrays. `scale` is an option, even where the back ends take it as a parameter.
 ARGUMENTS = {
-    "rwkv7": ("r", "k", "v", "log_w", "a", "b", "initial_state"),
-    "rwkv6": ("r", "k", "v", "log_w", "u", "initial_state"),
-    "retention": ("q", "k", "v", "log_gamma", "initial_state"),
+    op: tuple(name for name in (*each.sequences, *each.parameters, "initial_state") if name != "scale")
+    for op, each in RECURRENCES.items()
 }
-SEQUENCES = ("r", "q", "k", "v", "log_w", "a", "b")
+SEQUENCES = tuple(dict.fromkeys(name for each in RECURRENCES.values() for name in each.sequences))
 
 
-def sample(op="rwkv7", T=130, K=64, V=64, dtype="bfloat16", lead=(2,), H=3, log_w_dtype=None, seed=0, **given):
+def sized(on_a_cpu, on_a_gpu):
+    """The interpreter takes about 30 ms for each chunk of each head, so a CPU gets the least that shows a case."""
+    return on_a_cpu if jax.default_backend() == "cpu" else on_a_gpu
+
+
+def only(cases, by_default):
+    """Parameters of which the others are `exhaustive`."""
+    rows = (x if isinstance(x, tuple) else (x,) for x in cases)
+    return [pytest.param(*row, marks=[] if by_default(*row) else pytest.mark.exhaustive) for row in rows]
+
+
+TOKENS, HEADS = sized((70, 2), (130, 3))  # by default
+
+
+def sample(op="rwkv7", T=TOKENS, K=64, V=64, dtype="bfloat16", lead=(2,), H=HEADS, log_w_dtype=None, seed=0, **given):
     """An op's arguments as a trained model makes them. `given` replaces some, and broadcasts."""
     rng = np.random.default_rng(seed)
     r, k, z, kk, rate = rng.normal(size=(5, *lead, T, H, K))
@@ -65,7 +84,7 @@ def with_careful_chunks(arrays):
 
 def call(**arguments):
     """The op that takes these arguments."""
-    op = "retention" if "q" in arguments else "rwkv6" if "u" in arguments else "rwkv7"
+    (op,) = (op for op, each in RECURRENCES.items() if each.sequences.keys() == arguments.keys() & SEQUENCES)
     return getattr(jaxlin, op)(**arguments)
 
 
@@ -89,6 +108,18 @@ def with_nan(arrays, mask):
 def cotangents(arrays):
     rng, (*lead, _, H, K), v = np.random.default_rng(1), arrays["k"].shape, arrays["v"]
     return rng.normal(size=v.shape).astype(v.dtype), rng.normal(size=(*lead, H, K, v.shape[-1])).astype("float32")
+
+
+def total(results):
+    """A loss."""
+    return sum(x.astype("float32").sum() for x in jax.tree.leaves(results))
+
+
+def job(op, T=200, K=64, V=64, dtype="bfloat16", rows=1, H=2, gpu=H100, **flags):
+    """What the plans are made from."""
+    declared = RECURRENCES[op]
+    arrays = {name: jax.ShapeDtypeStruct((rows, T, H, V if name == "v" else K), dtype) for name in declared.sequences}
+    return passes.describe(declared, arrays | flags, gpu, has_state=False)
 
 
 def differentiate(function, arrays, seeds):

@@ -107,7 +107,6 @@ def test_float16_reaches_the_kernels_as_bfloat16_under_strict_promotion(kind, mo
         ({"segment_ids": np.zeros(T, int), "resets": np.zeros(T, bool)}, "expected at most one of resets and segment"),
         ({"implementation": "cuda"}, "implementation must be None or one of"),
         ({"time_axis_name": "time"}, "time_axis_name must be an axis of a shard_map"),
-        ({"initial_segment_id": 0}, "its options are"),
         ({"state": (None, None, None)}, "state must be a jaxlin.layers."),
     ],
 )

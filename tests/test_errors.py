@@ -18,10 +18,10 @@ TOKENS = np.zeros((2, 9), bool)
 BAD = [
     (
         {"log_w": GOOD["log_w"].swapaxes(1, 2)},
-        "log_w must have k's shape (2, 9, 4, 16), got (2, 4, 9, 16). Time comes before heads.",
+        "log_w must have shape [..., T, H, K] = (2, 9, 4, 16), got (2, 4, 9, 16). Time comes before heads.",
     ),
-    ({"a": GOOD["a"][..., :8]}, "a must have k's shape (2, 9, 4, 16), got (2, 9, 4, 8)"),
-    ({"v": GOOD["v"][:, :5]}, "v must have k's shape (2, 9, 4, 16) on all but the last axis, got (2, 5, 4, 8)"),
+    ({"a": GOOD["a"][..., :8]}, "a must have shape [..., T, H, K] = (2, 9, 4, 16), got (2, 9, 4, 8)"),
+    ({"v": GOOD["v"][:, :5]}, "v must have shape [..., T, H, V] = (2, 9, 4, 8), got (2, 5, 4, 8)"),
     ({"k": GOOD["k"][0, 0]}, "k must have shape [..., T, H, K], got (4, 16)"),
     ({"v": GOOD["v"].astype("int32")}, "v must be bfloat16, float16 or float32, got int32"),
     ({"r": GOOD["r"].astype("complex64")}, "r must be bfloat16, float16 or float32, got complex64"),
@@ -49,9 +49,13 @@ def test_bad_arguments(change, message):
 
 X = np.zeros((2, 9, 8))
 BAD_ELSEWHERE = [
-    ("rwkv6", sample("rwkv6") | {"u": np.zeros((64, 3))}, "u must have shape [H, K] = (3, 64), got (64, 3)"),
-    ("retention", sample("retention") | {"log_gamma": -0.1}, "log_gamma must have shape [H] = (3,), got ()"),
-    ("retention", sample("retention") | {"q": X}, "q must have k's shape (2, 130, 3, 64), got (2, 9, 8)"),
+    ("rwkv6", sample("rwkv6", H=3) | {"u": np.zeros((64, 3))}, "u must have shape [H, K] = (3, 64), got (64, 3)"),
+    ("retention", sample("retention", H=3) | {"log_gamma": -0.1}, "log_gamma must have shape [H] = (3,), got ()"),
+    (
+        "retention",
+        sample("retention", 130, H=3) | {"q": X},
+        "q must have shape [..., T, H, K] = (2, 130, 3, 64), got (2, 9, 8)",
+    ),
     ("token_shift_mix", {"x": X[0, 0], "mix": X[0]}, "x must have shape [..., T, C], got (8,)"),
     ("token_shift_mix", {"x": X, "mix": X[0, 0]}, "mix must have shape [M, C] = (M >= 1, 8), got (8,)"),
     ("token_shift_mix", {"x": X, "mix": X[0], "delta": X[0]}, "delta must have x's shape (2, 9, 8), got (9, 8)"),

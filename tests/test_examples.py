@@ -1,18 +1,23 @@
 """The examples, the notebooks and the manual's code run as written."""
 
+import doctest
+import importlib
 import json
 import re
 import runpy
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from harness import TOLERANCE
+from harness import ARGUMENTS, TOLERANCE, sized
 
 import jaxlin
+from benchmarks import report
 from examples import link, train
 
+pytestmark = pytest.mark.usefixtures("short_chunks")
 ROOT = Path(__file__).parent.parent
 
 
@@ -31,7 +36,8 @@ def notebook(monkeypatch):
         for cell in json.loads((ROOT / f"examples/{name}.ipynb").read_text())["cells"]:
             tags = cell["metadata"].get("tags", [])
             if cell["cell_type"] == "code" and "setup" not in tags:
-                exec("".join(cell["source"]), names)
+                with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # as Optax needs
+                    exec("".join(cell["source"]), names)
                 names |= sizes if "sizes" in tags else {}
         return names
 
@@ -50,7 +56,7 @@ def test_quickstart(capsys):
 
 
 def test_training_follows_the_scan():
-    size = {"steps": 40, "batch": 4, "length": 96, "width": 64}
+    size = {"steps": 40, "batch": sized(2, 4), "length": sized(16, 96), "width": 64}
     got, want = (train.train(name, **size) for name in (jaxlin.default_implementation(), "reference"))
     assert want[-5:].mean() < want[0] - 1.5
     np.testing.assert_allclose(got, want, atol=0.01)
@@ -59,6 +65,23 @@ def test_training_follows_the_scan():
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/sharding.md", "docs/layers.md"])
 def test_documented_code(page):
     assert np.isfinite(np.float32(documented(page)["out"])).all()
+
+
+MODULES = [*(f"ops.{name}" for name in (*ARGUMENTS, "token_shift_mix")), "device"]
+MODULES += [f"layers.{name}" for name in ("rwkv7", "rwkv6", "retnet", "flax", "equinox")]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name):
+    module = importlib.import_module(f"jaxlin.{name}")
+    names = {"jaxlin": jaxlin, "jnp": jax.numpy, name.rpartition(".")[2]: module}
+    with jax.default_device("cpu"):
+        results = doctest.testmod(module, extraglobs=names)
+    assert results.attempted > results.failed == 0
+
+
+def test_the_manuals_tables_are_made_from_the_figures():
+    assert report.page() == report.PAGE.read_text(), "run python -m benchmarks.report"
 
 
 def test_the_tour(notebook):

@@ -24,7 +24,7 @@ from jax_triton.triton_lib import CUSTOM_CALL_TARGET_NAME
 from test_lowering import CONFIGURATIONS, loss, shapes
 
 import jaxlin
-from jaxlin.triton.rwkv import RWKV6, RWKV7, level_masks
+from jaxlin.kernels import levels
 
 HALF_DTYPES = [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float16", "float16")]
 
@@ -51,10 +51,11 @@ def assert_right_when_crowded(implementation, arrays, options, states=True, copi
     def step(*operands):
         arrays, seeds, options = jax.tree.map(repeat, operands)
         got = jax.vmap(functools.partial(run_traced, implementation))(arrays, seeds, options)
-        return {name: x[-1] for name, x in got.items()}, jnp.array([(x == x[0]).all() for x in got.values()]).all()
+        return {name: x[-1] for name, x in got.items()}, jnp.array([(x == x[:1]).all() for x in got.values()]).all()
 
     results = [jax.device_get(step(arrays, seeds, options)) for _ in range(10)]
-    assert_close(results[0][0], exact(arrays, seeds, **options), arrays["v"].dtype.name)
+    limits = harness.nudge_limits(arrays, seeds, **options) if "a" in arrays and arrays["v"].itemsize == 2 else {}
+    assert_close(results[0][0], exact(arrays, seeds, **options), arrays["v"].dtype.name, **limits)
     for got, copies_agree in results:
         assert copies_agree
         assert_identical(got, results[0][0])
@@ -121,7 +122,7 @@ def last_head(implementation, one, rows, heads):
 
     @jax.jit
     def step(one):
-        x = repeat(one["v"]) * (jnp.arange(rows)[:, None, None, None] == rows - 1)
+        x = jnp.where(jnp.arange(rows)[:, None, None, None] == rows - 1, repeat(one["v"]), 0)
         arrays = {name: x for name in "rqkv" if name in one} | {n: repeat(one["a"] / 16) for n in "ab" if n in one}
         arrays |= {"log_w": repeat(one["log_w"])} if "log_w" in one else {}
         shared = {name: one[name].repeat(heads, 0) for name in ("u", "log_gamma") if name in one}
@@ -173,7 +174,7 @@ def test_memory_beyond_inputs_and_outputs(gpu_kernels, op, on_hopper, portable, 
         compiled = jax.jit(function).lower(*arguments, **keywords).compile()
         return compiled.memory_analysis().temp_size_in_bytes / (2 * v.size)
 
-    masks = 0 if hopper or op == "retention" else level_masks(RWKV6 if op == "rwkv6" else RWKV7).nbytes
+    masks = 0 if hopper or op == "retention" else levels.masks(jnp, 1 if op == "rwkv6" else 2, False).nbytes
     assert arrays_held(function, **arrays) - masks / (2 * v.size) < 0.002
     held = arrays_held(lambda *x: differentiate(function, *x), arrays | {"initial_state": state}, (v, state))
     assert held < (on_hopper if hopper else portable)

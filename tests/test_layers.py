@@ -14,6 +14,7 @@ from harness import TOLERANCE, assert_close, assert_identical, error
 
 from jaxlin.layers import parts, rwkv6, rwkv7
 
+pytestmark = pytest.mark.usefixtures("short_chunks")
 both = pytest.mark.parametrize("module", [rwkv7, rwkv6], ids=["rwkv7", "rwkv6"])
 C, T = 64, 150
 KEY = jax.random.key(0)
@@ -59,14 +60,23 @@ def test_logits_equal_the_official_packages(module, dtype, tmp_path, monkeypatch
     monkeypatch.setenv("RWKV_JIT_ON", "0")
     monkeypatch.delitem(sys.modules, "rwkv.model", raising=False)
     path, tokens = tmp_path / "model.pth", np.random.default_rng(2).integers(50, size=T)
-    torch.save({name: torch.tensor(x).to(getattr(torch, dtype)) for name, x in checkpoint(module).items()}, path)
+    tuned = np.float32(np.random.default_rng(3).normal(size=(2, 2, 32, 32))).round() * (module is rwkv6)
+    states = {f"blocks.{layer}.att.time_state": x for layer, x in enumerate(tuned) if module is rwkv6}
+    torch.save(
+        {name: torch.tensor(x).to(getattr(torch, dtype)) for name, x in (checkpoint(module) | states).items()}, path
+    )
     official = importlib.import_module("rwkv.model").RWKV(str(path.with_suffix("")), "cpu fp32")
     want = official.forward(tokens.tolist(), None, full_output=True)[0].numpy()
 
-    entries = torch.load(path, weights_only=True)
+    entries = {name: x for name, x in torch.load(path, weights_only=True).items() if name not in states}
     rest = {name: jnp.asarray(x.float().numpy()) for name, x in entries.items() if "blocks" not in name}
     with jax.default_matmul_precision("highest"):
-        x = model(module, blocks_of(module, entries), rest["emb.weight"][tokens])[0]
+        x = model(
+            module,
+            blocks_of(module, entries),
+            rest["emb.weight"][tokens],
+            [parts.State(recurrence=x.mT) for x in tuned],
+        )[0]
         got = parts.linear(rest, "head", parts.layer_norm(rest, "ln_out", x, {})[0])
     # The official RWKV6 normalises its embeddings in the checkpoint's dtype.
     assert_close({"logits": got}, {"logits": want}, dtype if module is rwkv6 else "float32")
@@ -150,7 +160,6 @@ def test_a_safetensors_file_loads_in_its_own_dtype(tmp_path):
         (np.zeros(C), {}, "x must have shape [..., T, C = 64], got (64,)"),
         (np.zeros((5, 32)), {}, "x must have shape [..., T, C = 64], got (5, 32)"),
         (np.zeros((5, C), int), {}, "x must be bfloat16, float16 or float32"),
-        (np.zeros((5, C)), {"initial_state": None}, "implementation and state, got initial_state"),
         (np.zeros((5, C)), {"mask": np.ones(4, bool)}, "mask must have shape [..., T] = (5,), got (4,)"),
     ],
 )

@@ -7,19 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, call, check, cotangents, exact, run, tokens, with_nan
+from harness import assert_close, call, check, cotangents, exact, run, sized, tokens, with_nan
 from test_lowering import shapes
 
-from jaxlin.triton import hopper, stretches
+from jaxlin.kernels.hopper.plans import Tiling
 from jaxlin.xla import chunks
 
 T = 3 * 256 + 70  # four stretches, the last one ragged
+H = sized(1, 2)
 SLOW = -np.geomspace(1e-4, 0.02, 64)  # so that every stretch matters to the last
 
 
 def long(op, **changes):
-    slow = {"log_w": SLOW[: changes.get("K", 64)], "log_gamma": [-0.001, -0.004]}
-    return harness.sample(op, **{"T": T, "lead": (1,), "H": 2} | slow | changes)
+    slow = {"log_w": SLOW[: changes.get("K", 64)], "log_gamma": [-0.001, -0.004][: changes.get("H", H)]}
+    return harness.sample(op, **{"T": T, "lead": (1,), "H": H} | slow | changes)
 
 
 ops = pytest.mark.parametrize("op", harness.ARGUMENTS)
@@ -29,20 +30,19 @@ ops = pytest.mark.parametrize("op", harness.ARGUMENTS)
     ("heads", "T", "count"),
     [(2, T, 4), (32, 32768, 8), (32, 768, 1), (66, 4096, 4), (67, 4096, 1), (1, 2**20, 256), (12, 5000, 20)],
 )
-def test_stretches_fill_the_gpu_and_none_is_empty(monkeypatch, heads, T, count):
-    monkeypatch.setattr(stretches.device, "multiprocessors", lambda: 132)
-    assert stretches.count(4 * heads, T) == count
+def test_stretches_fill_the_gpu_and_none_is_empty(heads, T, count):
+    assert harness.job("rwkv7", T, H=heads).stretches == count
 
 
 @pytest.mark.parametrize(
     ("warpgroups", "T", "legs"), [(264, 4096, 1), (265, 4096, 8), (288, 1540, 3), (288, 1000, 1), (512, 4096, 1)]
 )
-def test_a_relay_runs_where_the_last_wave_would_be_thin(monkeypatch, warpgroups, T, legs):
-    monkeypatch.setattr(stretches.device, "multiprocessors", lambda: 132)
-    assert hopper.legs(warpgroups, T) == legs
+def test_a_relay_runs_where_the_last_wave_would_be_thin(warpgroups, T, legs):
+    assert Tiling(harness.job("rwkv7", T, H=warpgroups)).legs == legs
 
 
 @ops
+@pytest.mark.any_op
 def test_xla_in_groups_of_chunks_as_on_an_accelerator(op, monkeypatch):
     """Two groups of three chunks, the last of which is all padding."""
     monkeypatch.setattr(chunks, "_at_once", lambda elements: 4)
@@ -51,6 +51,7 @@ def test_xla_in_groups_of_chunks_as_on_an_accelerator(op, monkeypatch):
 
 @ops
 @pytest.mark.parametrize("states", [False, True])
+@pytest.mark.any_op
 def test_no_history_is_lost(kernels, op, states):
     arrays = long(op)
     dout, dstate = cotangents(arrays)
@@ -69,8 +70,13 @@ def test_documents_and_gaps_that_cross_stretches(kernels, op):
 
 @ops
 @pytest.mark.parametrize(
-    ("K", "V", "dtype"), [(40, 24, "float32"), pytest.param(128, 192, "bfloat16", marks=pytest.mark.gpu)]
+    ("K", "V", "dtype"),
+    [
+        pytest.param(40, 24, "float32", marks=pytest.mark.exhaustive),
+        pytest.param(128, 192, "bfloat16", marks=pytest.mark.gpu),
+    ],
 )
+@pytest.mark.any_op
 def test_other_widths(kernels, op, K, V, dtype):
     check(kernels, long(op, K=K, V=V, dtype=dtype, H=1, log_w=-0.003, log_gamma=-0.003))
 

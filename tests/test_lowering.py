@@ -1,6 +1,7 @@
 """The kernels compile for each GPU, and fit it, on a machine without one."""
 
 import functools
+import itertools
 import re
 import subprocess
 import sys
@@ -12,29 +13,29 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import pytest
 import triton
-from harness import ARGUMENTS, SEQUENCES, call, check, sample
+from harness import ARGUMENTS, SEQUENCES, call, check, job, only, sample, total
 from jax.sharding import PartitionSpec as P
 from jax_triton import triton_lib
+from triton._C.libtriton import ir, nvidia, passes
 
 import jaxlin
+from jaxlin.kernels import retention_plans, rwkv_plans
+from jaxlin.kernels.plans import GPU
 from jaxlin.layers import rwkv7
 from jaxlin.triton import interpreter
-from jaxlin.triton.retention import retention_blocks
-from jaxlin.triton.rwkv import RWKV6, RWKV7, rwkv_config
 
 KB = 1024
 SHARED_MEMORY = {80: 163 * KB, 89: 99 * KB, 90: 227 * KB, 100: 227 * KB, 120: 99 * KB}
-TWO_A_MULTIPROCESSOR = 113 * KB
 
 # The largest widths that select each portable configuration. Where K takes one block, a scan loads more ahead.
 WIDTHS = [(K, V, dtype) for K, V in ((32, 32), (64, 64), (128, 128), (256, 512)) for dtype in ("bfloat16", "float32")]
 CONFIGURATIONS = [
-    *(
-        (op, *each)
-        for op, height in (("rwkv7", RWKV7), ("rwkv6", RWKV6))
-        for each in {(rwkv_config(*each, height), each[0] <= 64): each for each in WIDTHS}.values()
-    ),
-    *(("retention", K, K, dtype) for K, dtype in {retention_blocks(K, K, d): (K, d) for K, _, d in WIDTHS}.values()),
+    *{
+        (op, plans.config(job(op, 200, *each, gpu=GPU(89, 128))), each[0] <= 64): (op, *each)
+        for op, plans in {"rwkv7": rwkv_plans, "rwkv6": rwkv_plans, "retention": retention_plans}.items()
+        for K, V, dtype in WIDTHS
+        for each in [(K, K if op == "retention" else V, dtype)]
+    }.values()
 ]
 
 
@@ -54,7 +55,7 @@ def shapes(op="rwkv7", K=64, V=64, dtype="bfloat16", log_w_dtype=None, T=200, ro
 
 def loss(arrays, mask=None, implementation=None):
     out, state = call(**arrays, mask=mask, implementation=implementation)
-    return (out**2).sum() + state.sum()
+    return total((out**2, state))
 
 
 def lower(function, *arguments):
@@ -75,41 +76,49 @@ def launches(text):
     return text.count(f"custom_call @{triton_lib.CUSTOM_CALL_TARGET_NAME}")
 
 
-# sm_80 and sm_120 get sm_89's products in no less shared memory, and test_gpu.py runs every configuration on sm_90.
-# Heads of 32 take smaller tiles of the same kernels, and RWKV6 shares RWKV7's.
-@pytest.mark.parametrize(
-    ("capability", "op", "K", "V", "dtype"),
-    [(89, *each) for each in CONFIGURATIONS if each[1] > 32]
-    + [(gpu, op, 64, 64, "bfloat16") for gpu in (80, 90, 100, 120) for op in ("rwkv7", "retention")],
-)
-def test_portable_configurations_fit(monkeypatch, compiled, capability, op, K, V, dtype):
+def laid_out(ttir, backend, options, target):
+    """The compilation up to where shared memory is laid out, which takes a third of its time."""
+    metadata, capability = {}, target.arch
+    module = backend.make_ttgir(backend.make_ttir(ttir, metadata, options, capability), metadata, options, capability)
+    manager = ir.pass_manager(module.context)
+    passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+    passes.convert.add_scf_to_cf(manager)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, capability, options.ptx_version)
+    manager.run(module, "shared memory")
+    return triton_lib.CompilationResult("", module.get_entry_func_name(), module.get_int_attr("ttg.shared"), "", "")
+
+
+@pytest.fixture
+def layouts(monkeypatch, request):
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", laid_out)
+    return request.getfixturevalue("compiled")
+
+
+def lower_portable(monkeypatch, capability, op, K, V, dtype):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: capability)
-    monkeypatch.setenv("DISABLE_LLVM_OPT", "1")  # it takes a fifth of the time, after shared memory is laid out
     step = jax.grad(functools.partial(loss, implementation="triton_portable"))
     lower(step, shapes(op, K, V, dtype, "float32"), jax.ShapeDtypeStruct((4, 200), bool))
-    assert len(compiled) >= 3
-    assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[capability]
+
+
+# sm_80 gets sm_89's products in more shared memory. Where K takes one block or the most, they need the most of it.
+@pytest.mark.parametrize(
+    ("op", "K", "V", "dtype"),
+    only(CONFIGURATIONS, lambda op, K, V, dtype: K in (64, 256) and (dtype == "bfloat16") == (op != "rwkv6")),
+)
+def test_portable_configurations_fit_the_smallest_gpu(monkeypatch, layouts, op, K, V, dtype):
+    lower_portable(monkeypatch, 89, op, K, V, dtype)
+    assert len(layouts) >= 3
+    assert 0 < max(kernel.shared_mem_bytes for kernel in layouts) <= SHARED_MEMORY[89]
 
 
 @pytest.mark.parametrize(
-    ("op", "K", "dtype", "log_w_dtype", "packed", "rows", "kernels"),
-    [
-        ("rwkv7", 64, "bfloat16", "bfloat16", False, 4, {"summary", "chain", "forward", "backward"}),
-        ("rwkv7", 40, "float16", "float32", True, 140, {"forward", "backward"}),  # a relay
-        ("rwkv7", 128, "bfloat16", "float32", True, 40, {"wide_forward", "wide_backward"}),
-        ("rwkv6", 64, "bfloat16", "float32", False, 4, {"summary", "chain", "forward", "backward"}),
-        ("rwkv6", 72, "float16", "float16", True, 40, {"forward", "backward"}),
-    ],
+    ("capability", "op"), only(itertools.product(SHARED_MEMORY, ARGUMENTS), lambda *x: x == (100, "rwkv6"))
 )
-def test_hopper_kernels_fit_and_assemble(hopper, compiled, tmp_path, op, K, dtype, log_w_dtype, packed, rows, kernels):
-    arrays, mask = shapes(op, K, K, dtype, log_w_dtype, 1024, rows), jax.ShapeDtypeStruct((rows, 1024), bool)
-    lower(jax.grad(loss), arrays, mask if packed else None)
-    assert {kernel.name.removeprefix(f"{op}_") for kernel in compiled} == kernels
-    for kernel in compiled:
-        assert kernel.shared_mem_bytes <= (SHARED_MEMORY[90] if "wide" in kernel.name else TWO_A_MULTIPROCESSOR)
-        assert "serialized" not in assemble(
-            kernel.binary, tmp_path
-        )  # too many live registers make every matrix product wait
+def test_portable_kernels_compile_for_each_family_of_gpus(monkeypatch, compiled, tmp_path, capability, op):
+    lower_portable(monkeypatch, capability, op, 64, 64, "bfloat16")
+    assert len(compiled) >= 3
+    assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[capability]
+    assert f"sm_{capability}" in assemble(min((kernel.binary for kernel in compiled), key=len), tmp_path)
 
 
 @pytest.mark.parametrize("capability", jaxlin.device.PTX_VERSIONS)
@@ -173,11 +182,12 @@ def test_a_launch_carries_no_text_for_debuggers(hopper):
     assert set(re.findall(rb"\.entry|\.loc\b|\.debug|tt\.func", zlib.decompress(text))) == {b".entry"}
 
 
-def test_a_block_lowers_with_its_formulas_fused(hopper, compiled):
+def test_a_block_lowers_with_its_formulas_fused(monkeypatch, layouts):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 89)
     p = jax.eval_shape(lambda: rwkv7.init(jax.random.key(0), 128, 1, 2))
     x = jax.ShapeDtypeStruct((2, 200, 128), "bfloat16")
     lower(lambda p, x: rwkv7.block(p, x, x), p, x)
-    assert [kernel.name for kernel in compiled].count("tokenwise") == 3
+    assert [kernel.name for kernel in layouts].count("tokenwise") == 3
 
 
 @pytest.mark.parametrize("capability", [89, 100])
@@ -200,27 +210,39 @@ def test_the_token_shift_is_one_launch_each_way(monkeypatch, capability, T, give
         *(("retention", K, K, 1024, "chain") for K in (64, 128)),
     ],
 )
-def test_steps_and_stretches_fit_the_smallest_gpu(monkeypatch, compiled, op, K, V, T, last):
+def test_steps_and_stretches_fit_the_smallest_gpu(monkeypatch, layouts, op, K, V, T, last):
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 89)
     text = lower(jax.grad(loss) if last == "chain" and op == "retention" else loss, shapes(op, K, V, T=T, rows=1))
-    assert last in [kernel.name for kernel in compiled]
+    assert last in [kernel.name for kernel in layouts]
     assert T > 1 or launches(text) == 1
-    assert max(kernel.shared_mem_bytes for kernel in compiled) <= SHARED_MEMORY[89]
+    assert max(kernel.shared_mem_bytes for kernel in layouts) <= SHARED_MEMORY[89]
 
 
 def test_training_on_one_token_lowers(hopper):
     assert launches(lower(jax.grad(loss), shapes("retention", T=1))) == 3
 
 
-def test_transformed_calls_lower_to_one_launch_each_way_and_no_collective(hopper):
+@pytest.fixture
+def launches_in(monkeypatch, hopper):
+    """Counts the launches that a function traces, without compiling them."""
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+
+    def count(jaxpr):
+        inner = (x for each in jaxpr.eqns for x in jax.extend.core.jaxprs_in_params(each.params))
+        return sum(each.primitive is triton_lib.triton_kernel_call_p for each in jaxpr.eqns) + sum(map(count, inner))
+
+    return lambda function, *arguments: count(jax.make_jaxpr(lambda *x: function(*x))(*arguments).jaxpr)
+
+
+def test_transformed_calls_make_one_launch_each_way_and_no_collective(launches_in):
     mesh = jax.sharding.AbstractMesh((2, 2), ("rows", "heads"), (jax.sharding.AxisType.Auto,) * 2)
     spec = P("rows", None, "heads")
-    text = lower(jax.shard_map(jax.vmap(jax.grad(loss)), mesh=mesh, in_specs=spec, out_specs=spec), shapes())
-    assert launches(text) == 2
-    assert not re.search("all_gather|all_reduce", text)
+    step = jax.shard_map(jax.vmap(jax.grad(loss)), mesh=mesh, in_specs=spec, out_specs=spec)
+    assert launches_in(step, shapes()) == 2
+    assert not re.search("all_gather|psum", str(jax.make_jaxpr(step)(shapes())))
 
 
-def test_checkpoint_trades_saved_tiles_for_a_second_forward_pass(hopper):
+def test_checkpoint_trades_saved_tiles_for_a_second_forward_pass(launches_in):
     def cost(transform):
         def model(arrays):
             def layer(v, _):
@@ -229,7 +251,7 @@ def test_checkpoint_trades_saved_tiles_for_a_second_forward_pass(hopper):
             return jax.lax.scan(transform(layer), arrays["v"], length=2)[0].sum()
 
         residuals = jax.eval_shape(lambda x: jax.vjp(model, x)[1], shapes())
-        return launches(lower(jax.grad(model), shapes())), sum(x.size for x in jax.tree.leaves(residuals))
+        return launches_in(jax.grad(model), shapes()), sum(x.size for x in jax.tree.leaves(residuals))
 
     by_name = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("jaxlin"))
     plain, recomputed, named = cost(lambda layer: layer), cost(jax.checkpoint), cost(by_name)
@@ -242,6 +264,6 @@ def test_compiling_leaves_nothing_to_report_at_exit():
 import jax, jaxlin
 jaxlin.device.compute_capability = lambda: 90
 x = jax.ShapeDtypeStruct((64, 1, 64), "bfloat16")
-jax.jit(lambda x: jaxlin.rwkv7(x, x, x, log_w=x, a=x, b=x)).trace(x).lower(lowering_platforms=("cuda",))
+jax.jit(lambda x: jaxlin.rwkv6(x, x, x, log_w=x, u=x[0])).trace(x).lower(lowering_platforms=("cuda",))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == ""

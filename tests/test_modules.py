@@ -17,6 +17,8 @@ from test_layers import KEY, C, checkpoint, inputs
 
 from jaxlin.layers import equinox, flax, retnet, rwkv6, rwkv7
 
+pytestmark = pytest.mark.usefixtures("short_chunks")
+
 
 @pytest.mark.parametrize(("name", "module"), [("RWKV7Block", rwkv7), ("RWKV6Block", rwkv6), ("RetNetBlock", retnet)])
 def test_both_modules_run_the_pure_block(name, module):

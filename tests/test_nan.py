@@ -43,8 +43,9 @@ def test_wide_packed_and_long_heads(gpu_kernels, op, T, K, packed):
     assert_isolated(gpu_kernels, harness.sample(op, T, K, K), **options)
 
 
+@pytest.mark.any_op
 def test_decoding(sample, implementation):
-    arrays = sample(T=1, K=8, V=8)
+    arrays = sample(T=1, K=8, V=8, H=3)
     clean = harness.call(**arrays, implementation=implementation)
     arrays["k"][0, 0, 1, 5] = np.nan
     got = harness.call(**arrays, implementation=implementation)
@@ -84,6 +85,7 @@ def assert_sealed(implementation, arrays, resets, place, clean_from, mask=True):
 
 
 @pytest.mark.parametrize(("resets", "clean_from"), [([40], 64), ([64, 80], 64)], ids=["within", "at_a_border"])
+@pytest.mark.pairs
 def test_a_reset_ends_a_nan_by_the_next_chunk(sample, implementation, resets, clean_from):
     assert_sealed(implementation, sample(T=90, K=16, V=8, lead=(1,), H=1), resets, 35, clean_from)
 

@@ -5,11 +5,24 @@ import itertools
 import harness
 import numpy as np
 import pytest
-from harness import assert_close, assert_identical, call, check, cotangents, exact, per_token, run, tokens, with_nan
+from harness import (
+    HEADS,
+    TOKENS,
+    assert_close,
+    assert_identical,
+    call,
+    check,
+    cotangents,
+    exact,
+    per_token,
+    run,
+    tokens,
+    with_nan,
+)
 
-STARTS = [0, 5, 16, 17, 64, 129]
-RESETS = np.stack([np.isin(np.arange(130), STARTS), np.arange(130) == 100])
-HARSH = -np.exp(np.random.default_rng(3).normal(size=(2, 130, 3, 64)) - 1)
+STARTS = [0, 5, 16, 17, 64, TOKENS - 1]
+RESETS = np.stack([np.isin(np.arange(TOKENS), STARTS), np.arange(TOKENS) == TOKENS - 30])
+HARSH = -np.exp(np.random.default_rng(3).normal(size=(2, TOKENS, HEADS, 64)) - 1)
 
 # Only RWKV7 has a form for each kind of decay.
 decays = pytest.mark.parametrize(
@@ -21,29 +34,30 @@ decays = pytest.mark.parametrize(
 @pytest.mark.parametrize(
     ("dtype", "log_w_dtype"), [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float32", "float32")]
 )
+@pytest.mark.pairs
 def test_random_resets_and_masks(implementation, arguments, dtype, log_w_dtype):
-    if dtype != log_w_dtype and not implementation.startswith("triton"):
-        pytest.skip("only the GPU's kernels mask a float32 decay differently")
     rng = np.random.default_rng(7)
-    mask = rng.random((2, 130)) < 0.8
+    mask = rng.random((2, TOKENS)) < 0.8
     arrays = with_nan(harness.sample(dtype=dtype, log_w_dtype=log_w_dtype, **arguments), mask)
-    got = check(implementation, arrays, resets=rng.random((2, 130)) < [[0.1], [0.01]], mask=mask)
+    got = check(implementation, arrays, resets=rng.random((2, TOKENS)) < [[0.1], [0.01]], mask=mask)
     assert not any(x[~mask].any() for x in per_token(got).values())
 
 
 @decays
+@pytest.mark.any_op
 def test_packed_documents_equal_separate_runs(implementation, arguments):
     arrays = harness.sample(**arguments)
     got = check(implementation, arrays, resets=RESETS)
-    for start, stop in itertools.pairwise([*STARTS, 130]):
-        alone = exact(tokens(arrays, slice(start, stop)) | {"initial_state": 0 * arrays["initial_state"]})
-        assert_close({"out": got["out"][0, start:stop]}, {"out": alone["out"][0]})
+    for start, stop in itertools.pairwise([*STARTS, TOKENS]):
+        moved = tokens(arrays, np.roll(np.arange(TOKENS), -start)) | {"initial_state": 0 * arrays["initial_state"]}
+        alone = exact(moved, mask=np.arange(TOKENS) < stop - start)
+        assert_close({"out": got["out"][0, start:stop]}, {"out": alone["out"][0, : stop - start]})
     assert_close({"state": got["state"][0]}, {"state": alone["state"][0]})
 
 
 @decays
 def test_no_gradient_leaves_its_document(implementation, arguments):
-    arrays, inside = harness.sample(**arguments), np.isin(np.arange(130), range(17, 64))
+    arrays, inside = harness.sample(**arguments), np.isin(np.arange(TOKENS), range(17, 64))
     dout, dstate = cotangents(arrays)
     got = check(implementation, arrays, (dout * inside[:, None, None], 0 * dstate), resets=RESETS)
     assert not any(x[0, ~inside].any() for name, x in per_token(got).items() if name != "out")
@@ -52,20 +66,23 @@ def test_no_gradient_leaves_its_document(implementation, arguments):
 
 @pytest.mark.parametrize("op", ["rwkv7", "rwkv6"])
 def test_values_so_wide_that_the_keys_are_decayed_ahead(kernels, op):
-    mask = np.arange(130) % 9 > 0
+    mask = np.arange(TOKENS) % 9 > 0
     check(kernels, with_nan(harness.sample(op, K=70, V=130, lead=(), H=1), mask), resets=RESETS[1], mask=mask)
 
 
+@pytest.mark.any_op
 def test_a_reset_at_every_token(sample, implementation):
-    check(implementation, sample(), resets=np.ones((2, 130), bool))
+    check(implementation, sample(), resets=np.ones((2, TOKENS), bool))
 
 
+@pytest.mark.any_op
 def test_a_first_reset_discards_even_a_nan_state(sample, implementation):
-    check(implementation, sample(initial_state=np.nan), resets=np.broadcast_to(RESETS[0], (2, 130)))
+    check(implementation, sample(initial_state=np.nan), resets=np.broadcast_to(RESETS[0], (2, TOKENS)))
 
 
+@pytest.mark.any_op
 def test_segment_ids_reset_where_they_change(sample, implementation):
-    arrays, resets = sample(), RESETS & (np.arange(130) > 0)
+    arrays, resets = sample(), RESETS & (np.arange(TOKENS) > 0)
     ids = 7 - np.cumsum(resets, -1) % 2
     by_ids = run(implementation, arrays, segment_ids=ids, initial_segment_id=7)
     assert_identical(by_ids, run(implementation, arrays, resets=resets))
@@ -88,8 +105,9 @@ def test_masked_tokens_are_as_if_deleted_with_their_ids(sample, implementation):
     assert not any(x[~mask].any() for x in per_token(got).values())
 
 
+@pytest.mark.any_op
 def test_a_masked_nan_stays_out_of_the_gradient_of_scale(sample):
-    mask = np.arange(130) % 3 > 0
+    mask = np.arange(TOKENS) % 3 > 0
     check("xla", with_nan(sample(dtype="float32"), mask) | {"scale": np.float32(2)}, mask=mask)
 
 

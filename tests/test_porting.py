@@ -14,7 +14,7 @@ from test_examples import ROOT, documented
 import jaxlin
 
 B, T, H, N = 2, 12, 3, 16
-x = types.SimpleNamespace(**sample("rwkv6", T, N, N, "float32") | sample("rwkv7", T, N, N, "float32"))
+x = types.SimpleNamespace(**sample("rwkv6", T, N, N, "float32", H=H) | sample("rwkv7", T, N, N, "float32", H=H))
 decay, log_log = np.exp(x.log_w), np.log(-x.log_w)
 
 

@@ -1,6 +1,7 @@
 """What must hold for any input, on seeded draws: a few on the CPU, and over a thousand on a GPU."""
 
 import functools
+import random
 from typing import NamedTuple
 
 import harness
@@ -12,7 +13,8 @@ import test_token_shift_mix as shift
 from harness import assert_close, assert_identical, check, run, tokens, with_nan
 from hypothesis import strategies as st
 
-DTYPES = st.sampled_from(["bfloat16", "bfloat16", "float16", "float32"])
+DTYPES = ["bfloat16", "bfloat16", "float16", "float32"]
+BORDER = 64  # of a chunk, in every implementation
 
 
 class Shape(NamedTuple):
@@ -36,16 +38,17 @@ class Contents(NamedTuple):
     repeats: tuple | None  # for RWKV7: -a.b, the noise on the tokens that repeat, and their period
 
 
-@st.composite
-def shapes(draw, longest):
-    step = draw(st.sampled_from([8, 8, 8, 8, 1]))  # the Hopper kernels take multiples of 8
-    widths = st.sampled_from([64, 128, 32]) | st.integers(8 // step, 144 // step).map(lambda n: step * n)
-    # With fewer tokens, one sum that cancels can be most of a gradient, and no relative error holds in 16 bits.
-    T = draw(st.integers(20, min(100, longest)) | st.integers(20, longest) | st.integers(longest * 2 // 3, longest))
-    dtype = draw(DTYPES)
-    sizes = T, draw(st.integers(2, 3)), draw(widths), draw(widths)
-    op = draw(st.sampled_from(["rwkv7", *harness.ARGUMENTS]))
-    return Shape(op, *sizes, dtype, draw(st.sampled_from([dtype, "float32"])), draw(st.integers(1, T - 1)))
+def draw_shape(seed, shortest, longest):
+    """Not by Hypothesis, which would start each test from the same simplest one."""
+    rng = random.Random(seed)
+    step = rng.choice([8, 8, 8, 8, 1])  # the Hopper kernels take multiples of 8
+    K, V = (rng.choice([64, 128, 32, *[step * rng.randint(8 // step, 144 // step)] * 3]) for _ in "KV")
+    T = rng.randint(
+        *rng.choice([(shortest, min(100, longest)), (shortest, longest), (max(shortest, longest * 2 // 3), longest)])
+    )
+    op, dtype = ["rwkv7", *harness.ARGUMENTS][seed % (1 + len(harness.ARGUMENTS))], rng.choice(DTYPES)
+    cut = rng.randint(BORDER if T > BORDER else 1, T - 1)
+    return Shape(op, T, rng.randint(2, 3), K, V, dtype, rng.choice([dtype, "float32"]), cut)
 
 
 DECAYS = {
@@ -63,12 +66,13 @@ REPEATS = st.tuples(RATES, st.sampled_from([0.05, 0.3, 1, 0]), st.sampled_from([
 CONTENTS = st.builds(Contents, st.integers(0, 2**32 - 1), st.sampled_from(list(DECAYS)), CHANCES, CHANCES, REPEATS)
 
 
-# An implementation, a seed, how many shapes it draws, how many contents each gets, and the most tokens.
+# An implementation, a shape, and how many contents it gets. With under 20 tokens, one sum that cancels can be most of a
+# gradient, and no relative error holds in 16 bits.
 RUNS = [
-    ("xla", 0, 2, 3, 200),
-    ("interpret", 1, 2, 1, 24),
-    *(pytest.param("triton", seed, 5, 16, 1200, marks=pytest.mark.gpu) for seed in range(14)),
-    *(pytest.param("triton_portable", seed, 4, 16, 1200, marks=pytest.mark.gpu) for seed in range(14, 17)),
+    ("xla", draw_shape(103, BORDER + 1, 200), 3),
+    ("interpret", draw_shape(104, BORDER + 1, 70)._replace(H=1, K=24, V=16), 2),
+    *(pytest.param("triton", draw_shape(seed, 20, 1200), 16, marks=pytest.mark.gpu) for seed in range(56)),
+    *(pytest.param("triton_portable", draw_shape(seed, 20, 1200), 16, marks=pytest.mark.gpu) for seed in range(56, 68)),
 ]
 
 
@@ -88,7 +92,7 @@ def packing(rng, contents, shape):
 
 
 def arguments(shape, contents):
-    rng = np.random.default_rng(contents.seed)
+    rng = np.random.default_rng([contents.seed, shape.T])
     sample = functools.partial(harness.sample, shape.op, shape.T, shape.K, shape.V, seed=contents.seed, H=shape.H)
     name = "log_gamma" if shape.op == "retention" else "log_w"
     trained = sample("float32")[name]
@@ -139,7 +143,10 @@ def later_tokens_change_nothing(implementation, shape, arrays, options, limits):
     changed["v"][:, shape.cut :] *= -3
     got, want = (forward(implementation, x)[0][:, : shape.cut] for x in (changed, arrays | options))
     assert_close({"out": got}, {"out": want}, shape.dtype, **limits)
-    assert_identical(got[:, : shape.cut // 64 * 64], want[:, : shape.cut // 64 * 64])
+    if shape.T > BORDER:
+        earlier = shape.cut // BORDER * BORDER
+        assert earlier > 0
+        assert_identical(got[:, :earlier], want[:, :earlier])
     changed = tokens(changed, order) | options | {"v": changed["v"]}
     assert_identical(forward(implementation, changed)[0][:, : shape.cut], want)
 
@@ -153,19 +160,23 @@ def forward(implementation, arguments):
     return jax.device_get(_forward(implementation, arguments))
 
 
-@pytest.mark.parametrize(("implementation", "seed", "count", "each", "longest"), RUNS)
-def test_the_recurrences(implementation, seed, count, each, longest):
-    @drawing(seed, count, shapes(longest), st.lists(CONTENTS, min_size=each, max_size=each, unique=True))
-    def _(shape, all_contents):
-        for contents in all_contents:
-            hypothesis.note(f"last tried: {contents}")
-            drawn = arguments(shape, contents)
-            for holds in equals_the_scan, split_equals_whole, packed_equals_separate, later_tokens_change_nothing:
-                holds(implementation, shape, *drawn)
+@pytest.mark.parametrize(("implementation", "shape", "count"), RUNS, ids=lambda x: "-".join(map(str, np.ravel(x))))
+def test_the_recurrences(implementation, shape, count):
+    @drawing(shape.T, count, CONTENTS)
+    def _(contents):
+        drawn = arguments(shape, contents)
+        for holds in equals_the_scan, split_equals_whole, packed_equals_separate, later_tokens_change_nothing:
+            holds(implementation, shape, *drawn)
 
 
 def test_the_token_shift(kernels):
-    sizes = st.tuples(st.integers(1, 140), st.integers(8, 600), st.integers(1, 6), DTYPES, st.booleans())
+    sizes = st.tuples(
+        st.integers(1, 140),
+        st.integers(8, harness.sized(40, 600)),
+        st.integers(1, harness.sized(2, 6)),
+        st.sampled_from(DTYPES),
+        st.booleans(),
+    )
 
     @drawing(0, 3 if kernels == "interpret" else 12, sizes, CONTENTS)
     def _(sizes, contents):

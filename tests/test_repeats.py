@@ -33,9 +33,10 @@ def each_head(cases, harsh=False, **sizes):
 
 
 @pytest.mark.parametrize("harsh", [False, True])
+@pytest.mark.pairs
 def test_repeated_keys(implementation, harsh):
     on_a_gpu = implementation.startswith("triton")
-    sizes = {"T": 512, "H": 4} if on_a_gpu else {"T": 128, "H": 2}
+    sizes = {"T": 512, "H": 4} if on_a_gpu else {"T": 128, "H": 1}
     for arrays in each_head(REPEATS if on_a_gpu else REPEATS[4::2], harsh, **sizes):
         assert_right(implementation, arrays)
 

@@ -10,6 +10,7 @@ from harness import assert_close
 
 from jaxlin.layers import retnet
 
+pytestmark = pytest.mark.usefixtures("short_chunks")
 C, H, T = 32, 2, 24
 x = np.float32(np.random.default_rng(0).normal(size=(2, T, C)))
 

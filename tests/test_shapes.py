@@ -4,12 +4,13 @@ import harness
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from harness import assert_close, assert_identical, call, check, exact, run
+from harness import HEADS, assert_close, assert_identical, call, check, exact, run, sized
 
 
 @pytest.mark.parametrize("T", [1, 63, 64, 65, 127])
+@pytest.mark.pairs
 def test_ragged_lengths(sample, implementation, T):
-    check(implementation, sample(T=T))
+    check(implementation, sample(T=T, lead=sized((1,), (2,))))
 
 
 def test_no_tokens_return_the_initial_state(sample, implementation):
@@ -20,8 +21,9 @@ def test_no_tokens_return_the_initial_state(sample, implementation):
     assert_identical(got["state"], arrays["initial_state"])
 
 
+@pytest.mark.any_op
 def test_an_empty_batch(sample, implementation):
-    assert check(implementation, sample(lead=(0,)))["state"].shape == (0, 3, 64, 64)
+    assert check(implementation, sample(lead=(0,)))["state"].shape == (0, HEADS, 64, 64)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,7 @@ def test_an_empty_batch(sample, implementation):
     ],
 )
 def test_key_and_value_widths(sample, implementation, K, V, dtype):
-    check(implementation, sample(T=70, K=K, V=V, dtype=dtype, lead=(1,), H=2))
+    check(implementation, sample(T=sized(40, 70), K=K, V=V, dtype=dtype, lead=(1,), H=sized(1, 2)))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_dtypes(sample, implementation, dtype, log_w_dtype):
 
 @pytest.mark.parametrize(("op", "name"), [("rwkv7", "a"), ("rwkv7", "k"), ("rwkv6", "k"), ("retention", "k")])
 def test_a_float32_input_among_16_bit_ones_keeps_its_precision(implementation, op, name):
-    arrays = harness.sample(op) | {name: harness.sample(op, dtype="float32")[name]}
+    arrays = harness.sample(op, lead=(1,)) | {name: harness.sample(op, dtype="float32", lead=(1,))[name]}
     check(implementation, arrays, tolerances={"state": 2e-5, f"d{name}": 2e-5})
 
 
@@ -68,11 +70,13 @@ def test_xla_asks_for_whole_float32_products_in_both_passes(sample):
 
 
 @pytest.mark.parametrize("lead", [(), (2, 1, 2)])
+@pytest.mark.any_op
 def test_leading_axes(sample, implementation, lead):
     check(implementation, sample(T=40, lead=lead))
 
 
 @pytest.mark.parametrize("which", [0, slice(1)], ids=["missing", "one"])
+@pytest.mark.any_op
 def test_the_initial_state_broadcasts_and_sums_its_gradient(sample, implementation, which):
     arrays = sample()
     check(implementation, arrays | {"initial_state": arrays["initial_state"][which]})
@@ -87,12 +91,14 @@ def test_the_initial_state_defaults_to_zeros(sample, implementation, uses_state)
     assert_close(run(implementation, arrays, (dout, dstate if uses_state else None)), want)
 
 
+@pytest.mark.any_op
 def test_numpy_inputs_with_fewer_tokens_than_heads_outside_jit(sample, implementation):
     arrays = sample(T=2, K=16, V=16, dtype="float32")
     out, state = call(**{name: np.float64(x) for name, x in arrays.items()}, implementation=implementation)
     assert_close(exact(arrays), {"out": out, "state": state}, "float32")
 
 
+@pytest.mark.any_op
 def test_a_traced_scale_and_its_gradient(sample, implementation):
     arrays = sample()
     out = exact(arrays)["out"].astype(jnp.bfloat16)  # as the cotangent, so that the terms of dscale do not cancel

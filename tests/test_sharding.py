@@ -19,8 +19,12 @@ from jax.sharding import PartitionSpec as P
 
 import jaxlin
 from jaxlin import reference
-from jaxlin.triton import compiling, launch, transforms
+from jaxlin.kernels.plans import Compute
+from jaxlin.kernels.recurrences import RWKV6
+from jaxlin.packing import Packing, pack
+from jaxlin.triton import compiling, launch, ops, transforms
 
+pytestmark = pytest.mark.usefixtures("short_chunks")
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
 RESETS = np.random.default_rng(0).random((4, 24)) < 0.1
 SMALL_TOKENS = np.random.default_rng(0).random((2, 4, 8), "float32")
@@ -66,6 +70,7 @@ def small(sample):
     indirect=["implementation"],
 )
 @pytest.mark.parametrize("spec", [P("x", None, "y"), P(None, ("x", "y")), P(None, "x", None, "y")], ids=str)
+@pytest.mark.any_op
 def test_any_sharding_gives_the_right_answer(sample, kinds, implementation, spec):
     arrays = small(sample)
     function = functools.partial(call, resets=RESETS, implementation=implementation)
@@ -87,6 +92,7 @@ def test_a_mesh_with_both_kinds_of_axis():
     assert_close(jax.device_get(got), exact(arrays), "float32")
 
 
+@pytest.mark.any_op
 def test_vmap_over_an_explicitly_sharded_axis(sample):
     arrays = small(sample)
     rows = {name: 0 if name in SEQUENCES else None for name in arrays}
@@ -110,24 +116,37 @@ def test_the_token_shift_on_an_explicit_mesh(spec):
     assert not [shape for shape in gathers(compiled) if "3,8,8]" in shape]
 
 
-class ScanPasses:
+def scan_plans():
     """RWKV6's scan in the place of kernels, since the interpreter cannot run inside a partitioned call."""
+    names = *RWKV6.sequences, "u"
 
-    def forward(self, inputs, state, packing, *, save):
-        return *reference.rwkv6(inputs, state, packing), (jax.lax.collapse(state, 2),) * save
+    def results(*x):
+        return reference.scan(RWKV6, dict(zip(names, x, strict=False)), x[5], Packing(*x[6:8]))
 
-    def backward(self, inputs, packing, saved, dout, dstate):
-        return jax.vjp(lambda *x: reference.rwkv6(*x, packing), inputs, saved[0].reshape(dstate.shape))[1](
-            (dout, dstate)
-        )
+    def gradients(*x):
+        return jax.vjp(lambda *y: results(*y, *x[6:8]), *x[:6])[1](x[8:])
+
+    def plan(function, found, *more):
+        operands = *names, "saved_state", "resets", "mask", *more
+        return [Compute(name, lambda _, *x, n=n: function(*x)[n], operands) for n, name in enumerate(found)]
+
+    return (
+        lambda *_: [Compute("saved_state", lambda _, x: x, ("initial_state",)), *plan(results, ["out", "final_state"])],
+        lambda _: plan(gradients, [f"d{name}" for name in (*names, "initial_state")], "dout", "dfinal_state"),
+    )
 
 
 @pytest.mark.parametrize("spec", [P("x", None, "y"), P("y", "x"), P(None, None, None, "x")], ids=str)
 def test_partitioned_passes_give_the_right_answer(spec):
-    def function(r, log_w, k, v, u, initial_state):
-        inputs, state = (r, log_w, k, v, jax.lax.broadcast(u, (4,))), jax.lax.broadcast(initial_state, (4,))
-        packing = jaxlin.packing.pack({"resets": jnp.asarray(RESETS)}, None)
-        return transforms.apply(ScanPasses(), inputs, state, packing, jaxlin.device.Target("triton", 90, None))
+    def function(u, initial_state, **sequences):
+        inputs, state = sequences | {"u": jax.lax.broadcast(u, (4,))}, jax.lax.broadcast(initial_state, (4,))
+        op = transforms.Op(*scan_plans(), ("out",), "v", dict.fromkeys(ops.STATES, -3))
+        packing, target = (
+            pack({"resets": jnp.asarray(RESETS)}, None),
+            jaxlin.device.Target("triton", harness.H100, None),
+        )
+        (out,), state = transforms.apply(op, inputs, state, packing, target)
+        return out, state
 
     arrays = small(functools.partial(harness.sample, "rwkv6"))
     got = jax.jit(functools.partial(weighted, function))(placed(AUTO, spec, arrays), cotangents(arrays))
@@ -151,7 +170,7 @@ def test_kernels_see_only_their_devices_rows_and_heads(monkeypatch, op, kinds, i
         launches.append(arguments.get("H") or arguments.get("C"))
 
     monkeypatch.setattr(launch.jt, "triton_call", stand_in)
-    monkeypatch.setattr(compiling, "note", lambda *_: None)
+    monkeypatch.setattr(compiling.Together, "note", lambda *_: None)
     monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 90)
     if op == "token_shift_mix":
         arrays, function = (
@@ -162,7 +181,7 @@ def test_kernels_see_only_their_devices_rows_and_heads(monkeypatch, op, kinds, i
         arrays, function = harness.sample(op, T=1037, lead=(4,), H=6), call
 
     def loss(arrays):
-        return sum(x.sum() for x in jax.tree.leaves(function(**arrays, implementation=implementation)))
+        return harness.total(function(**arrays, implementation=implementation))
 
     compiled = jax.jit(jax.value_and_grad(loss)).lower(placed(kinds, P("x", None, "y"), arrays)).compile()
     assert not [shape for shape in gathers(compiled) if "1037" in shape]
@@ -183,6 +202,7 @@ def test_two_processes_split_time_between_them():
 
 @pytest.mark.parametrize("implementation", ["xla", "interpret"], indirect=True)
 @pytest.mark.parametrize("op", [*harness.ARGUMENTS, "token_shift_mix"])
+@pytest.mark.any_op
 def test_a_shard_map_over_one_of_two_explicit_axes(op, implementation):
     if op == "token_shift_mix":
         arrays, function = {"x": SMALL_TOKENS, "mix": SMALL_TOKENS[0, :1]}, jaxlin.token_shift_mix

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxlin
 
+pytestmark = pytest.mark.usefixtures("short_chunks")
 on_the_cpu = pytest.mark.parametrize("implementation", ["xla", "interpret"], indirect=True)
 SHARDING_PAGE = Path(__file__).parent.parent / "docs/sharding.md"
 PLACES = np.arange(120)
@@ -46,7 +47,7 @@ def assert_right(implementation, devices, arrays, packing, **options):
 
 
 def small(sample, **changes):
-    sizes = {"T": 120, "K": 16, "V": 8, "H": 2, "lead": (3,), "dtype": "float32", "log_w": -0.02, "log_gamma": -0.02}
+    sizes = {"T": 120, "K": 16, "V": 8, "H": 1, "lead": (3,), "dtype": "float32", "log_w": -0.02, "log_gamma": -0.02}
     return sample(**sizes | changes)
 
 
@@ -54,7 +55,7 @@ def small(sample, **changes):
     ("implementation", "devices"), [("reference", 2), ("xla", 5), ("interpret", 3)], indirect=["implementation"]
 )
 def test_gradients_flow_through_both_states(sample, implementation, devices):
-    assert_right(implementation, devices, small(sample), {})
+    assert_right(implementation, devices, small(sample, lead=(1,), H=2), {})
 
 
 @on_the_cpu
@@ -63,18 +64,20 @@ def test_an_axis_of_one_device(implementation):
 
 
 @on_the_cpu
+@pytest.mark.any_op
 def test_documents_cross_devices(sample, implementation):
     assert_right(implementation, 8, with_nan(small(sample), MASK), DOCUMENTS | {"mask": MASK})
 
 
 @on_the_cpu
+@pytest.mark.any_op
 def test_resets_with_no_initial_state_and_no_type_checks(sample, implementation):
     arrays = small(sample, dtype="bfloat16")
     del arrays["initial_state"]
     assert_right(implementation, 4, arrays, {"resets": PLACES == [[30], [59], [0]]}, check_vma=False)
 
 
-@pytest.mark.parametrize("op", harness.ARGUMENTS)
+@pytest.mark.parametrize("op", harness.only(harness.ARGUMENTS, lambda op: op == "retention"))
 def test_each_device_cuts_its_tokens_into_stretches(op):
     arrays = harness.sample(op, 1600, 16, 16, "float32", (1,), 1, log_w=-0.001, log_gamma=-0.001, a=0.01)
     assert_right("interpret", 2, arrays, {})
@@ -82,6 +85,7 @@ def test_each_device_cuts_its_tokens_into_stretches(op):
 
 @on_the_cpu
 @pytest.mark.parametrize("op", [*harness.ARGUMENTS, "token_shift_mix"])
+@pytest.mark.any_op
 def test_the_manuals_gradients_under_pmap_count_the_final_state_once(op, implementation):
     def loss(arrays):
         return sum((x**2).sum() for x in function("reference", **arrays))
@@ -129,7 +133,7 @@ def test_traffic_is_states_alone_and_grows_with_the_log_of_the_devices(sample, i
         def loss(arrays):
             return split(functools.partial(call, implementation=implementation), devices, arrays)[0].sum()
 
-        arrays = small(sample, T=T, lead=(1,))
+        arrays = small(sample, T=T, lead=(1,), H=2)
         text = jax.jit(jax.value_and_grad(loss)).lower(arrays).as_text()
         assert "all_gather" not in text
         moved = re.findall(r"collective_permute.*-> tensor<([\dx]+)xf32>", text)

@@ -9,10 +9,11 @@ import pytest
 from harness import assert_close, assert_identical, differentiate, summed_gradient
 
 import jaxlin
+from jaxlin.kernels import token_shift
 
 RNG = np.random.default_rng(0)
 RESETS = np.stack([np.isin(np.arange(150), [0, 5, 16, 17, 64, 149]), RNG.random(150) < 0.1, RNG.random(150) < 0.1])
-# Scattered gaps; one gap longer than a kernel's stretch, and another at the end; nothing left.
+# Scattered gaps; one gap longer than a chunk, and another at the end; nothing left.
 MASK = np.stack([RNG.random(150) < 0.7, np.isin(np.arange(150), [3, 4, 140]), np.zeros(150, bool)])
 
 
@@ -30,13 +31,14 @@ def stacked(implementation, **arguments):
 
 
 def by_definition(x, mix, initial_state, delta=None, resets=None, mask=None):
-    mixed, last = jnp.zeros((len(mix), *x.shape)), []
+    x, mix, delta = jax.tree.map(lambda y: y.astype(initial_state.dtype), (x, mix, delta))
+    mixed, last = jnp.zeros((len(mix), *x.shape), x.dtype), []
     for row in range(len(x)):
         kept = np.arange(x.shape[1]) if mask is None else np.flatnonzero(mask[row])
         tokens = jnp.concatenate([initial_state[row, None], x[row, kept]])
-        previous = tokens[:-1] if resets is None else tokens[:-1] * ~resets[row, kept, None]
+        previous = tokens[:-1] if resets is None else jnp.where(resets[row, kept, None], 0, tokens[:-1])
         change = previous - tokens[1:] if delta is None else delta[row, kept]
-        mixed = mixed.at[:, row, kept].set(tokens[1:] + change * mix[:, None])
+        mixed = mixed.at[:, row, kept].set(tokens[None, 1:] + change[None] * mix[:, None])
         last.append(tokens[-1])
     return mixed, jnp.stack(last)
 
@@ -73,8 +75,17 @@ def test_resets_and_masked_nans(implementation, delta):
     assert not got["dx"][~MASK].any()
 
 
+def test_gaps_longer_than_one_search(monkeypatch, kernels):
+    """The interpreter gets a shorter search in the place of more tokens."""
+    T = 1100 if kernels != "interpret" else 140
+    if kernels == "interpret":
+        monkeypatch.setattr(token_shift, "SEARCH", type(token_shift.SEARCH)(16))
+    mask = np.stack([np.isin(np.arange(T), kept) for kept in ([2, T - 10], [63, 64, T - 1], [T - 50])])
+    check(functools.partial(stacked, kernels), *sample(T, 4, 1, "float32"), mask=mask)
+
+
 def test_segment_ids_reset_where_they_change(implementation):
-    arrays, resets = sample(M=1)[0], RESETS & (np.arange(150) > 0)
+    arrays, resets = sample(20, M=1)[0], RESETS[:, :20] & (np.arange(20) > 0)
     by_ids = stacked(implementation, **arrays, segment_ids=np.cumsum(resets, -1), initial_segment_id=0)
     assert_identical(by_ids, stacked(implementation, **arrays, resets=resets))
 
@@ -106,7 +117,7 @@ def test_offsets_past_32_bits_and_more_programs_than_a_grid_axis_holds(delta):
 
     @functools.partial(jax.jit, static_argnums=0)
     def last_row(rows, x, mix):
-        x = jnp.tile(x, (512, 1)) * (jnp.arange(rows) == rows - 1)[:, None, None]
+        x = jnp.where((jnp.arange(rows) == rows - 1)[:, None, None], jnp.tile(x, (1, 512, 1)), 0)
         arrays = {"x": x, "mix": mix} | ({"delta": x} if delta else {})
         got = differentiate(functools.partial(stacked, "triton"), arrays, (x[None], None))
         return {name: y[0, -1, -99:] if name == "out" else y[-1, -99:] for name, y in got.items() if name != "dmix"}

@@ -16,19 +16,22 @@ from harness import (
     devices_for,
     differentiate,
     exact,
+    sized,
     summed_gradient,
 )
 from jax.sharding import PartitionSpec as P
 
 import jaxlin
 
-RESETS = np.random.default_rng(0).random((4, 70)) < 0.03
+pytestmark = pytest.mark.any_op
+T = sized(12, 70)
+RESETS = np.random.default_rng(0).random((4, T)) < 2 / T
 
 
 @pytest.fixture
 def arrays(sample):
     """One initial state for all rows, as in state tuning. So only the sequences have rows."""
-    arrays = sample(T=70, lead=(4,), H=2)
+    arrays = sample(T=T, lead=(4,), H=2)
     return arrays | {"initial_state": arrays["initial_state"][0]}
 
 
@@ -82,7 +85,9 @@ def test_nested_vmap_over_rows_and_heads_under_checkpoint(op, arrays):
 
 def test_vmap_over_cotangents_alone(op, arrays):
     def gradients(factor):
-        return differentiate(lambda **x: op(x, RESETS), arrays, tuple(factor * x for x in cotangents(arrays)))
+        return differentiate(
+            lambda **x: op(x, RESETS), arrays, tuple(factor.astype(x.dtype) * x for x in cotangents(arrays))
+        )
 
     got, want = jax.jit(jax.vmap(gradients))(jnp.array([0.0, 1.0])), exact(arrays, resets=RESETS)
     assert_close({name: x[1] for name, x in got.items()}, want)

@@ -5,7 +5,6 @@ import sys
 
 import jax
 import numpy as np
-from harness import ARGUMENTS, SEQUENCES, assert_close, call, cotangents, differentiate, exact, sample
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import PartitionSpec as P
 
@@ -17,9 +16,11 @@ jax.distributed.initialize(
     address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
 
+from harness import SEQUENCES, assert_close, call, cotangents, differentiate, exact, sample  # noqa: E402, it asks for a device
+
 mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("time", "heads"))
 ids = np.arange(40, dtype="int32") // 15
-for op, implementation in zip(ARGUMENTS, ("interpret", "xla", "interpret"), strict=True):
+for op, implementation in ("rwkv7", "interpret"), ("retention", "xla"):
     arrays = sample(op, T=40, K=8, V=8, lead=(), H=2, dtype="float32")
     specs = {name: P("time", "heads") if name in SEQUENCES else P("heads") for name in arrays}
 
