@@ -2,12 +2,12 @@
 
 import argparse
 import importlib.util
+import math
 import os
-from pathlib import Path
 
 import jax
 
-from benchmarks import sweep
+from benchmarks import figures, sweep
 from benchmarks.cases import CASES
 from benchmarks.libraries import PEERS, untune_fla
 from benchmarks.measure import measure
@@ -20,9 +20,9 @@ def main() -> None:
     parser.add_argument("--ops", nargs="+", choices=CASES, default=list(CASES))
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--cases", nargs="+", choices=names, default=names)
-    which.add_argument(
-        "--sweep", type=Path, metavar="CSV", help="run the sweep's cases, and write them ranked to a file"
-    )
+    which.add_argument("--sweep", action="store_true", help="run the sweep's cases")
+    parser.add_argument("--runs", type=int, default=1, help="of each case. The manual gives their median")
+    parser.add_argument("--write", action="store_true", help="put the figures in docs/figures.csv")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=installed, help="default: those installed")
     parser.add_argument("--untuned-fla", action="store_true", help="give each of fla's kernels one configuration")
     arguments = parser.parse_args()
@@ -35,17 +35,24 @@ def main() -> None:
     if arguments.untuned_fla:
         untune_fla()
 
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    results = {}
+    device, suite = jax.devices()[0].device_kind, "sweep" if arguments.sweep else "cases"
+    print(f"{device}, JAX {jax.__version__}")
     for op in arguments.ops:
         print(f"\n{op:60}  jaxlin ms   floor ms  memory / v  first call s   peers' ms")
-        named = [(name, CASES[op][name]) for name in arguments.cases if name in CASES[op]]
-        for name, case in [("", case) for case in sweep.cases(op)] if arguments.sweep else named:
-            results[case] = time, floor, memory, first_call, peers = measure(case, arguments.peers)
-            others = "".join(f"   {peer} {each:.3f}" for peer, each in peers.items())
-            print(f"{name:14}{case!s:46}{time:11.3f}{floor:11.3f}{memory:12.2f}{first_call:14.1f}{others}", flush=True)
-            if arguments.sweep:
-                sweep.write(arguments.sweep, results)
+        named = {name: CASES[op][name] for name in arguments.cases if name in CASES[op]}
+        for name, case in ({str(case): case for case in sweep.cases(op)} if arguments.sweep else named).items():
+            runs = []
+            for _ in range(arguments.runs):
+                time, floor, memory, first_call, peers = measure(case, arguments.peers)
+                label, others = "" if arguments.sweep else name, "".join(f"   {x} {t:.3f}" for x, t in peers.items())
+                print(
+                    f"{label:14}{case!s:46}{time:11.3f}{floor:11.3f}{memory:12.2f}{first_call:14.1f}{others}",
+                    flush=True,
+                )
+                columns = {"jaxlin": time, "floor": floor, "memory": memory} | peers
+                runs += [figures.Figure(device, suite, op, name, *x) for x in columns.items() if not math.isnan(x[1])]
+            if arguments.write:
+                figures.write(runs)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 import jaxlin
 
-BYTES_A_SECOND = 3.0e12  # a device-to-device copy on an H100 80GB HBM3, reads and writes counted
+# A device-to-device copy, reads and writes counted. Any other device is given the H100's.
+BYTES_A_SECOND = {"NVIDIA H100 80GB HBM3": 3.0e12, "NVIDIA H200": 4.3e12}
 MIXES = 6
 
 
@@ -76,7 +77,7 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
         "learned": {"learned": True},
         "wide": {"H": 16, "K": 128},
         "retnet": {"H": 8, "K": 256, "V": 512},
-        **{f"T={T}": {"B": 32768 // T, "T": T} for T in (128, 256, 512, 1024, 2048, 8192, 16384)},
+        **{f"T={T}": {"B": 32768 // T, "T": T} for T in (128, 1024)},
     },
     "token_shift_mix": {"delta": {"delta": True}},
 }
@@ -129,7 +130,7 @@ def make_inputs(case: Case) -> Inputs:
         if case.repeated:
             arrays |= {name: arrays[name][:, :1] + 0.05 * arrays[name] for name in "rkv"}
             arrays["log_w"] = jnp.where(log_w[:1, :1] < -0.75, arrays["log_w"], -0.001)
-            kk, rate = arrays["k"].astype("float32"), 1.9
+            kk, rate = arrays["k"].astype("float32"), jnp.float32(1.9)
         kk /= jnp.linalg.norm(kk, axis=-1, keepdims=True)
         arrays |= {"a": -kk.astype(case.dtype), "b": (kk * rate).astype(case.dtype)}
     if case.op == "rwkv6":
@@ -143,4 +144,5 @@ def floor_milliseconds(case: Case, inputs: Inputs) -> float:
     """The time for each pass to move its inputs and outputs once."""
     arrays, out = (sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(each)) for each in inputs[:2])
     states = 0 if inputs.state is None else 8 * case.T * inputs.state.size
-    return (3 * arrays + 2 * out if case.backward else arrays + out + states) / BYTES_A_SECOND * 1e3
+    rate = BYTES_A_SECOND.get(jax.devices()[0].device_kind, 3.0e12)
+    return (3 * arrays + 2 * out if case.backward else arrays + out + states) / rate * 1e3

@@ -130,9 +130,8 @@ def fla_calls(case: Case) -> dict[str, list[Callable[..., Any]]]:
         "rwkv6": (renamed(fused_recurrent_rwkv6, scale=1.0), [renamed(chunk_rwkv6, scale=1.0)]),
         "retention": (renamed(fused_recurrent_retention), [renamed(chunk_retention)]),
     }[case.op]
-    calls = {"fla": [stepping] * (case.T <= 256 and not case.backward) + chunked * (not case.decode)}
-    parallel = case.op == "retention" and case.T > 1 and not case.states
-    return calls | ({"fla parallel": [renamed(parallel_retention)]} if parallel else {})
+    short = [renamed(parallel_retention)] * (case.op == "retention" and 1 < case.T <= 1024 and not case.states)
+    return {"fla": [stepping] * (case.T <= 256 and not case.backward) + chunked * (not case.decode) + short}
 
 
 def fla(case: Case, inputs: Inputs) -> Contenders:

@@ -15,6 +15,7 @@ import jax
 import optax
 
 import jaxlin
+from benchmarks import figures
 from benchmarks.libraries import jla_rwkv7
 from benchmarks.timing import Contender, milliseconds
 from examples import train
@@ -50,7 +51,7 @@ def lower(op: Callable[..., Any], layers: int) -> jax.stages.Lowered:
         return train.make_step(OPTIMISER, None).lower(*arguments)
 
 
-def measure(name: str, step: Any, layers: int) -> None:
+def measure(name: str, step: Any, layers: int) -> list[figures.Figure]:
     model, losses = train.initialise(WIDTH, layers, VOCABULARY), []
     moments, tokens = OPTIMISER.init(model), jax.random.randint(jax.random.key(1), (B, T + 1), 0, VOCABULARY)
 
@@ -71,21 +72,27 @@ def measure(name: str, step: Any, layers: int) -> None:
         parts[next(part for part, pattern in PARTS.items() if re.search(pattern, kernel))] += each
     for part, total in parts.items():
         print(f"  {part:16}{total:8.1f} ms")
+    row = jax.devices()[0].device_kind, "model", f"{layers} layers", name
+    return [figures.Figure(*row, "jaxlin", time), figures.Figure(*row, "memory", peak)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
     parser.add_argument("--layers", type=int, default=12)
-    layers = parser.parse_args().layers
+    parser.add_argument("--write", action="store_true", help="put the figures in docs/figures.csv")
+    arguments = parser.parse_args()
+    layers = arguments.layers
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmarks need a GPU, and JAX runs on {jax.default_backend()}.")
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {layers} layers of width {WIDTH}, B={B} T={T}")
-    measure("jaxlin", lower(jaxlin.rwkv7, layers).compile(), layers)
+    found = measure("jaxlin", lower(jaxlin.rwkv7, layers).compile(), layers)
     with mock.patch("jaxlin.ops.tokenwise.WIDEST_HEAD", 0):
-        measure("nothing fused", lower(jaxlin.rwkv7, layers).compile(), layers)
+        found += measure("nothing fused", lower(jaxlin.rwkv7, layers).compile(), layers)
     if importlib.util.find_spec("jla"):
-        measure("jla", lower(jla_rwkv7, layers).compile(), layers)
+        found += measure("jla's recurrence", lower(jla_rwkv7, layers).compile(), layers)
+    if arguments.write:
+        figures.write(found)
 
 
 if __name__ == "__main__":

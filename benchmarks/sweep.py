@@ -1,13 +1,9 @@
 """Cases that no kernel was tuned for: one change at a time from the headline shape, then changes drawn together."""
 
-import csv
-import math
 import random
-from pathlib import Path
 from typing import Any
 
 from benchmarks.cases import Case
-from benchmarks.measure import Figures
 
 FORWARD = {"backward": False}
 CHANGES: list[dict[str, Any]] = [
@@ -40,19 +36,3 @@ def cases(op: str) -> list[Case]:
     if op == "token_shift_mix":  # it has no heads
         changes = [change for change in changes if "K" not in change]
     return [Case(op, **change) for change in changes + [_drawn(rng) for _ in range(DRAWS)]]
-
-
-def write(file: Path, results: dict[Case, Figures]) -> None:
-    """Milliseconds, from the case that is furthest above its floor. Each peer has the best of its forms."""
-
-    def best(figures: Figures, peer: str) -> str:
-        times = [time for name, time in figures.peers.items() if name.startswith(peer) and not math.isnan(time)]
-        return f"{min(times):.3f}" if times else ""
-
-    with file.open("w", newline="") as stream:
-        table = csv.writer(stream, lineterminator="\n")
-        table.writerow(["op", "case", "jaxlin", "floor", "jla", "fla"])
-        for case, each in sorted(results.items(), key=lambda item: item[1].floor / item[1].milliseconds):
-            table.writerow(
-                [case.op, case, f"{each.milliseconds:.3f}", f"{each.floor:.3g}", best(each, "jla"), best(each, "fla")]
-            )
