@@ -40,7 +40,7 @@ def on_shards(
     """The call `function(target, *operands)`. On a mesh with explicit axes, each device runs it on its own shards.
 
     `axes` and `result_axes` are prefixes of the operands and the results, with a string for each array: "..." for the
-    leading axes, then "T" for time and "H" or "G" for heads. Any other letter is an axis that is never split. Among
+    leading axes, then "T" for time, "N" for documents and "H" or "G" for heads. No other letter is ever split. Among
     the first operand's arrays, which have time and heads, the first that is sharded decides.
     """
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands))
@@ -52,7 +52,8 @@ def on_shards(
     given, named = next((each for each in found if any(each[0])), found[0])
     lead, (time, heads) = given[:-named], given[-named:][:2]
     split = {"T": time, "H": heads, "G": heads}
-    if target.time_axis_name is None and devices(mesh, time) > 1:
+    by_document = any("N" in s.lstrip(".")[:1] for s in jax.tree.leaves(result_axes))  # then time is gathered
+    if target.time_axis_name is None and devices(mesh, time) > 1 and not by_document:
         target, local = target._replace(time_axis_name=time), split
     else:
         local = split | {"T": None}

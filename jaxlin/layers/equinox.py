@@ -61,11 +61,12 @@ class RWKV7Block(_RWKVBlock):
         key: jax.Array | None = None,
         resets: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         time_axis_name: str | None = None,
         implementation: Implementation | None = None,
     ) -> tuple[jax.Array, jax.Array, parts.State]:
-        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
+        options = Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation)._asdict()
         return rwkv7.block(self.parameters, x, v_first, state, **options)
 
 
@@ -85,11 +86,12 @@ class RWKV6Block(_RWKVBlock):
         key: jax.Array | None = None,
         resets: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         time_axis_name: str | None = None,
         implementation: Implementation | None = None,
     ) -> tuple[jax.Array, parts.State]:
-        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
+        options = Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation)._asdict()
         return rwkv6.block(self.parameters, x, state, **options)
 
 
@@ -123,9 +125,10 @@ class RetNetBlock(eqx.Module):
         key: jax.Array | None = None,
         resets: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         time_axis_name: str | None = None,
         implementation: Implementation | None = None,
     ) -> tuple[jax.Array, retnet.State]:
-        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
+        options = Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation)._asdict()
         return retnet.block(self.parameters, x, state, heads=self.heads, **options)

@@ -132,11 +132,12 @@ class RWKV7Block(_RWKVBlock):
         *,
         resets: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         time_axis_name: str | None = None,
         implementation: Implementation | None = None,
     ) -> tuple[jax.Array, jax.Array, parts.State]:
-        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
+        options = Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation)._asdict()
         return rwkv7.block(self.parameters, jnp.asarray(x, self.dtype), v_first, state, **options)
 
 
@@ -155,11 +156,12 @@ class RWKV6Block(_RWKVBlock):
         *,
         resets: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         time_axis_name: str | None = None,
         implementation: Implementation | None = None,
     ) -> tuple[jax.Array, parts.State]:
-        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
+        options = Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation)._asdict()
         return rwkv6.block(self.parameters, jnp.asarray(x, self.dtype), state, **options)
 
 
@@ -192,9 +194,10 @@ class RetNetBlock(_Block):
         *,
         resets: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        cu_seqlens: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         time_axis_name: str | None = None,
         implementation: Implementation | None = None,
     ) -> tuple[jax.Array, retnet.State]:
-        options = Options(resets, segment_ids, mask, time_axis_name, implementation)._asdict()
+        options = Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation)._asdict()
         return retnet.block(self.parameters, jnp.asarray(x, self.dtype), state, heads=self.heads, **options)

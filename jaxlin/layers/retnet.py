@@ -70,6 +70,7 @@ def block(
     heads: int,
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: Implementation | None = None,
@@ -77,12 +78,13 @@ def block(
     """x [..., T, C] after the block with parameters `p` and so many heads, and the state for the next call.
 
     `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the tokens that count. All are [..., T].
+    `cu_seqlens` [..., N + 1] gives N documents' borders instead, and each its own state.
     `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
 
     >>> retnet.block(retnet.init(jax.random.key(0), width=16), jnp.ones((3, 16)), heads=2)[1].position
     Array(3, dtype=uint32)
     """
-    options = call.Options(resets, segment_ids, mask, time_axis_name, implementation)
+    options = call.Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation)
     V, C = p["retention.v_proj.weight"].shape
     if heads < 1 or C % (2 * heads) or V % heads:
         raise ValueError(f"{NAME}: heads must divide half the width, {C / 2:g}, and the value width, {V}, got {heads}.")

@@ -79,6 +79,7 @@ def block(
     *,
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: Implementation | None = None,
@@ -86,13 +87,17 @@ def block(
     """x [..., T, C] after the block with parameters `p`, and the state for the next call.
 
     `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the tokens that count. All are [..., T].
+    `cu_seqlens` [..., N + 1] gives N documents' borders instead, and each its own state.
     `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
 
     >>> p, x = rwkv6.init(jax.random.key(0), width=64, layer=0, layers=2), jnp.ones((2, 3, 64))
     >>> rwkv6.block(p, x)[1].recurrence.shape
     (2, 1, 64, 64)
     """
-    (H, N), options = p["att.time_faaaa"].shape, call.Options(resets, segment_ids, mask, time_axis_name, implementation)
+    (H, N), options = (
+        p["att.time_faaaa"].shape,
+        call.Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation),
+    )
     return call.run(call.Block(NAME, _formulas, State, H * N, H, N, N), p, x, state, options)
 
 

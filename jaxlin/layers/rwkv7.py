@@ -86,6 +86,7 @@ def block(
     *,
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: Implementation | None = None,
@@ -93,6 +94,7 @@ def block(
     """x [..., T, C] after the block with parameters `p`, the first block's values for the next one, and the state.
 
     `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the tokens that count. All are [..., T].
+    `cu_seqlens` [..., N + 1] gives N documents' borders instead, and each its own state.
     `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
 
     >>> p, x = rwkv7.init(jax.random.key(0), width=64, layer=0, layers=2), jnp.ones((2, 3, 64))
@@ -109,7 +111,10 @@ def block(
         raise ValueError(
             f"{NAME}: v_first must have x's shape {np.shape(x)}, got {v_first.shape}. It is of the same tokens."
         )
-    (H, N), options = p["att.r_k"].shape, call.Options(resets, segment_ids, mask, time_axis_name, implementation)
+    (H, N), options = (
+        p["att.r_k"].shape,
+        call.Options(resets, segment_ids, cu_seqlens, mask, time_axis_name, implementation),
+    )
     return call.run(call.Block(NAME, _formulas, State, H * N, H, N, N), p, x, state, options, v_first)
 
 

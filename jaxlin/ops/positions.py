@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxlin import device, sharding, time_axis
+from jaxlin import device, documents, sharding, time_axis
 from jaxlin.ops import checks, options
-from jaxlin.packing import pack, unmasked_before
+from jaxlin.packing import Packing, pack, unmasked_before
 
 
 def positions(
@@ -17,6 +17,7 @@ def positions(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     initial_segment_id: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -25,17 +26,30 @@ def positions(
 
     `before` [...] counts those of earlier calls. All are uint32.
     """
-    common = options.broadcast(op, options.given(op, None, resets, segment_ids, mask, initial_segment_id), x.shape[:-1])
+    common = options.given(op, None, resets, segment_ids, mask, initial_segment_id, cu_seqlens)
+    common = options.broadcast(op, common, x.shape[:-1])
     if before is not None:
         options.check_document_is_known(op, common)
-    before = jnp.broadcast_to(jnp.uint32(0 if before is None else before), x.shape[:-2])
-    target, axes = options.target(op, "xla", time_axis_name), ("...TH", "...", options.axes(common))
-    return sharding.on_shards(_count, target, axes, ("...T", "..."), x, before, common)()
+    before = jnp.broadcast_to(jnp.uint32(0 if before is None else before), options.state_lead(common, x.shape[:-1]))
+    target, axes = (
+        options.target(op, "xla", time_axis_name),
+        ("...TH", options.state_axes(common), options.axes(common)),
+    )
+    return sharding.on_shards(_count, target, axes, ("...T", axes[1]), x, before, common)()
 
 
 def _count(
     target: device.Target, x: jax.Array, before: jax.Array, common: dict[str, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
+    if "cu_seqlens" in common and x.shape[-2]:
+
+        def piece(tokens: dict[str, jax.Array], before: jax.Array, packing: Packing) -> tuple[jax.Array, jax.Array]:
+            return _count(target, tokens["x"], before, {"mask": packing.mask})
+
+        timed, before = sharding.vary_like(({"x": x[..., :1]}, before), (x, before, common))
+        return documents.each(piece, timed, {}, before, common["cu_seqlens"], pack(common, None))
+    if "cu_seqlens" in common:
+        return jnp.zeros(x.shape[:-1], jnp.uint32), before
     axis, everywhere = target.time_axis_name, jnp.ones(x.shape[:-1], bool)
     resets, mask = pack(common, axis) or (~everywhere, everywhere)
     counts = jnp.cumsum(mask, -1, jnp.uint32)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlin import device, sharding, time_axis
+from jaxlin import device, documents, sharding, time_axis
 from jaxlin.kernels.arrays import identity
 from jaxlin.kernels.plans import Arrays
 from jaxlin.kernels.recurrences import Recurrence
@@ -66,9 +66,9 @@ def _run(
     *tokens, H, V = sequences["v"].shape
     common = options.broadcast(declared.name, common, tuple(tokens), H=H, K=sequences["k"].shape[-1], V=V)
     timed = {name: f"...T{axes}" for name, axes in declared.sequences.items()}
-    axes = timed, declared.parameters, "", options.axes(common, "...HKV")
-    local = functools.partial(_locally, declared)
-    return sharding.on_shards(local, target, axes, ("...THV", "...HKV"), sequences, parameters, scale, common)()
+    axes = timed, declared.parameters, "", options.axes(common, "HKV")
+    local, results = functools.partial(_locally, declared), ("...THV", options.state_axes(common, "HKV"))
+    return sharding.on_shards(local, target, axes, results, sequences, parameters, scale, common)()
 
 
 def _locally(
@@ -83,13 +83,17 @@ def _locally(
     query, v, axis = sequences[declared.query], sequences["v"], target.time_axis_name
     (*lead, _, H, V), K, dtype = v.shape, query.shape[-1], options.state_dtype(sequences.values())
     packing = pack(common, axis)
-    state = common.get("initial_state", jnp.zeros((*lead, H, K, V), dtype)).astype(dtype)
+    zeros = jnp.zeros((*options.state_lead(common, v.shape[:-2]), H, K, V), dtype)
+    state = common.get("initial_state", zeros).astype(dtype)
     if query.size == 0 or v.size == 0:
         return jnp.zeros_like(v), state
     inputs = {**sequences, **{name: jax.lax.broadcast(x.astype(dtype), lead) for name, x in parameters.items()}}
     state = state if axis is None else time_axis.on_first_device(state, axis)
     operands = inputs, state, packing, None if scale is None else scale.astype(dtype)
-    (inputs, state, packing, scale), backend = vary_like(operands, operands), backends.recurrence(declared, target)
+    (inputs, state, packing, scale), backend = (
+        vary_like(operands, (operands, common)),
+        backends.recurrence(declared, target),
+    )
     if target.in_jax and axis is not None:  # the kernels' plans have this step, where its gradient costs less
         width = K if declared.low_rank else 1
         no_values = inputs | {"v": jnp.zeros((*v.shape[:-1], width), dtype)}
@@ -98,6 +102,10 @@ def _locally(
     if scale is not None:
         wide = target.in_jax or any(x.dtype == dtype for name, x in sequences.items() if name != "log_w")
         backend = functools.partial(scaled, backend, declared.query, scale, dtype if wide else query.dtype, axis)
-    out, state = backend(inputs, state if target.in_jax or "initial_state" in common else None, packing)
+    if "cu_seqlens" in common:
+        timed, others = ({name: inputs[name] for name in each} for each in (sequences, parameters))
+        out, state = documents.each(backend, timed, others, state, common["cu_seqlens"], packing)
+    else:
+        out, state = backend(inputs, state if target.in_jax or "initial_state" in common else None, packing)
     out, state = backends.savable(target, (out.astype(v.dtype), state))
     return out, state if axis is None else time_axis.from_last_device(state, axis)

@@ -21,6 +21,7 @@ def retention(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     initial_segment_id: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -38,6 +39,7 @@ def retention(
 
     `initial_state` is zeros by default. `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the
     tokens that count; all are [..., T]. `initial_segment_id` [...] is the id of the last token that the state saw.
+    `cu_seqlens` [..., N + 1] gives N documents' borders instead, and each its own state: states gain an axis N.
     `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
 
     >>> x = jnp.ones((3, 1, 1))
@@ -53,7 +55,8 @@ def retention(
     checks.scalar("retention", "scale", scale)
     # The back ends take the scale with the decay: it is rarely 1 here, and the kernels apply it at no cost.
     parameters = {"log_gamma": log_gamma, "scale": jnp.full(H, scale, float)}
-    common = options.given("retention", initial_state, resets, segment_ids, mask, initial_segment_id)
+    common = options.given("retention", initial_state, resets, segment_ids, mask, initial_segment_id, cu_seqlens)
+    options.check_borders("retention", cu_seqlens, sequences["k"].shape[-3], time_axis_name)
     return recurrence.run(RETENTION, sequences, parameters, 1.0, common, time_axis_name, implementation)
 
 

@@ -19,6 +19,7 @@ def rwkv6(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     initial_segment_id: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -35,6 +36,7 @@ def rwkv6(
 
     `initial_state` is zeros by default. `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the
     tokens that count; all are [..., T]. `initial_segment_id` [...] is the id of the last token that the state saw.
+    `cu_seqlens` [..., N + 1] gives N documents' borders instead, and each its own state: states gain an axis N.
     `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
 
     >>> x = jnp.ones((3, 1, 1))
@@ -42,5 +44,6 @@ def rwkv6(
     [0.5, 1.5, 2.5]
     """
     sequences = checks.sequences(RWKV6, r=r, log_w=log_w, k=k, v=v)
-    common = options.given("rwkv6", initial_state, resets, segment_ids, mask, initial_segment_id)
+    common = options.given("rwkv6", initial_state, resets, segment_ids, mask, initial_segment_id, cu_seqlens)
+    options.check_borders("rwkv6", cu_seqlens, sequences["k"].shape[-3], time_axis_name)
     return recurrence.run(RWKV6, sequences, {"u": u}, scale, common, time_axis_name, implementation)

@@ -20,6 +20,7 @@ def rwkv7(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     initial_segment_id: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -48,6 +49,9 @@ def rwkv7(
         segment_ids: int [..., T]. A reset wherever the id changes. Not together with `resets`.
         initial_segment_id: int [...], the id of the last unmasked token that `initial_state` saw. A first token with
             another id is a reset. It is required when both `segment_ids` and `initial_state` are given.
+        cu_seqlens: int [..., N + 1]. Document i is the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`, and has its
+            own state: the final one is [..., N, H, K, V], and so is the initial one, unless all share one [H, K, V].
+            Other tokens are padding. Not together with `resets`, `segment_ids` or `time_axis_name`.
         mask: bool [..., T]. The result is as if the False tokens were deleted, with their resets and ids. They
             output 0, get gradient 0 and may hold NaN.
         time_axis_name: inside `shard_map` or `pmap`, the axis that T is split over. The initial and the final state
@@ -63,5 +67,6 @@ def rwkv7(
     [5.0, 5.0, 5.0]
     """
     sequences = checks.sequences(RWKV7, r=r, log_w=log_w, k=k, v=v, a=a, b=b)
-    common = options.given("rwkv7", initial_state, resets, segment_ids, mask, initial_segment_id)
+    common = options.given("rwkv7", initial_state, resets, segment_ids, mask, initial_segment_id, cu_seqlens)
+    options.check_borders("rwkv7", cu_seqlens, sequences["k"].shape[-3], time_axis_name)
     return recurrence.run(RWKV7, sequences, {}, scale, common, time_axis_name, implementation)

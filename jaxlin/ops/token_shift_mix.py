@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxlin import device, sharding, time_axis
+from jaxlin import device, documents, sharding, time_axis
 from jaxlin.ops import backends, checks, options
 from jaxlin.packing import pack
 from jaxlin.sharding import vary_like
@@ -23,6 +23,7 @@ def token_shift_mix(
     resets: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     initial_segment_id: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     time_axis_name: str | None = None,
     implementation: options.Implementation | None = None,
@@ -35,6 +36,7 @@ def token_shift_mix(
 
     `initial_state` is zeros by default. `resets` (bool) or `segment_ids` (int) mark documents, and `mask` (bool) the
     tokens that count; all are [..., T]. `initial_segment_id` [...] is the id of the last token that the state saw.
+    `cu_seqlens` [..., N + 1] gives N documents' borders instead, and each its own state: states gain an axis N.
     `time_axis_name` is the axis of a `shard_map` that splits T, and `implementation` names a back end.
 
     >>> (previous,), last = jaxlin.token_shift_mix(jnp.array([[1.0], [2.0], [3.0]]), jnp.ones((1, 1)))
@@ -55,7 +57,8 @@ def token_shift_mix(
             raise ValueError(f"{OP}: delta must have x's shape {x.shape}, got {delta.shape}. It does not broadcast.")
     too_large = f"T < {options.MAX_T}, got {x.shape[-2]}" if x.shape[-2] >= options.MAX_T else None
     implementation = options.implementation(OP, implementation, arrays, too_large)
-    common = options.given(OP, initial_state, resets, segment_ids, mask, initial_segment_id)
+    common = options.given(OP, initial_state, resets, segment_ids, mask, initial_segment_id, cu_seqlens)
+    options.check_borders(OP, cu_seqlens, x.shape[-2], time_axis_name)
     return _run(arrays, mix, common, options.target(OP, implementation, time_axis_name))
 
 
@@ -64,8 +67,9 @@ def _run(
     sequences: dict[str, jax.Array], mix: jax.Array, common: dict[str, jax.Array], target: device.Target
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     common = options.broadcast(OP, common, sequences["x"].shape[:-1], C=mix.shape[1])
-    axes = "...TH", "MH", options.axes(common, state="...H")  # channels are split as heads are
-    return sharding.on_shards(_locally, target, axes, ("...TH", "...H"), sequences, mix, common)()
+    axes = "...TH", "MH", options.axes(common, "H")  # channels are split as heads are
+    results = "...TH", options.state_axes(common, "H")
+    return sharding.on_shards(_locally, target, axes, results, sequences, mix, common)()
 
 
 def _locally(
@@ -73,13 +77,19 @@ def _locally(
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     x, dtype, axis = sequences["x"], options.state_dtype(sequences.values()), target.time_axis_name
     packing = pack(common, axis)
-    state = common.get("initial_state", jnp.zeros((*x.shape[:-2], x.shape[-1]))).astype(dtype)
+    state = common.get("initial_state", jnp.zeros((*options.state_lead(common, x.shape[:-1]), x.shape[-1]))).astype(
+        dtype
+    )
     if x.size == 0:
         return (x,) * len(mix), state
     if axis is not None:
         state = time_axis.token_before(x, common.get("mask"), state, axis)
-    inputs = {name: y[..., None, :] for name, y in sequences.items()}  # the back ends see the channels as one head
-    operands = inputs | {"mix": jax.lax.broadcast(mix.astype(dtype), x.shape[:-2])}, state, packing
-    mixed, state = backends.token_shift_mix(target)(*vary_like(operands, operands))
+    timed = {name: y[..., None, :] for name, y in sequences.items()}  # the back ends see the channels as one head
+    operands = timed, {"mix": jax.lax.broadcast(mix.astype(dtype), x.shape[:-2])}, state, packing
+    (timed, others, state, packing), backend = vary_like(operands, (operands, common)), backends.token_shift_mix(target)
+    if "cu_seqlens" in common:
+        mixed, state = documents.each(backend, timed, others, state, common["cu_seqlens"], packing)
+    else:
+        mixed, state = backend(timed | others, state, packing)
     mixed, state = backends.savable(target, (tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state))
     return mixed, state if axis is None else time_axis.from_last_device(state, axis)
