@@ -38,7 +38,7 @@ def get_parts(tiles: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def start_parts(x: gl.tuple, y: gl.tuple) -> gl.tensor:
-    """x y, less the product of the low parts. With two parts it counts as three products."""
-    total = wgmma(x[0], y[0])
+def start_parts(x: gl.tuple, y: gl.tuple, total: gl.tensor | None = None) -> gl.tensor:
+    """total + x y, less the product of the low parts. With two parts it counts as three products."""
+    total = wgmma(x[0], y[0], total)
     return total if len(x) == 1 else wgmma(x[1], y[0], wgmma(x[0], y[1], total))

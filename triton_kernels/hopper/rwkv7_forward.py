@@ -25,7 +25,7 @@ from .stash import allocate_stash
 from .states import load_state, store_state
 from .tiles import all_as, allocate, as_dtype, layout, load, publish, put, tr
 from .tma import chunk_at
-from .triangular import invert
+from .triangular import invert, refined
 
 TILES = layout(log_w=2, raw=4, V=1, K=1, B=1, S=1, Inv=1, L=1, X=1, U=1)  # raw: r, k, a and b as they arrive
 
@@ -118,7 +118,7 @@ def rwkv7_forward(
             put_all((t.U, t.X), parts(x, 2))
             inverse = invert((t.L, t.K), (t.Inv, t.V), i)
             fold(t.Inv, inverse, i)
-            put_parts((t.U, t.X), wait(start_parts(inverse, (t.U, t.X))))
+            put_parts((t.U, t.X), refined(wait(start_parts(inverse, (t.U, t.X))), (t.L, t.K), inverse, (t.U, t.X)))
             y = wgmma(up_to(low(RB), i, words), t.U, wgmma(rb, t.X, y))
             y, state = wait((y, wgmma(writer_columns(tr(t.B), words), t.X, state)))
         else:

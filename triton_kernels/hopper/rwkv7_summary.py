@@ -29,7 +29,7 @@ from .stash import allocate_stash
 from .states import load_state, store_state
 from .tiles import Operand, Tile, all_as, allocate, as_dtype, layout, load, publish, put, tr
 from .tma import chunk_at
-from .triangular import invert
+from .triangular import invert, refined
 
 TILES = layout(log_w=2, raw=3, V=1, Adds=1, Writes=1, L=1, Inv=1, SM=1, SN=1, UM=1, UN=1)  # SM and UM: S and U of M
 
@@ -67,7 +67,10 @@ def _solve_and_write(
         publish()
         inverse = [load(tr(part)) for part in Inv]
     um, un = wait((start_parts(inverse, UM), start_parts(inverse, UN)))
-    put_all(UM + UN, parts(um, len(L)) + parts(un, len(L)))
+    put_all(UM, parts(um, len(L)))
+    if len(L) > 1:  # the X of M does not grow along the chunk
+        un = refined(un, [gl.where(reverse, load(tr(part)), load(part)) for part in L], inverse, UN)
+    put_all(UN, parts(un, len(L)))
     publish()
     return wait((wgmma_sum((writes,) * len(L), UM, False, M), wgmma_sum((writes,) * len(L), UN, False, N)))
 

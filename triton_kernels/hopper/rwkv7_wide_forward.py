@@ -20,7 +20,7 @@ from .sealing import seal
 from .stash import allocate_stash, stash
 from .tiles import Operand, Tile, allocate, as_dtype, layout, nth, publish, put, tr
 from .tma import chunk_at
-from .triangular import invert
+from .triangular import invert, refined
 
 OPERANDS = layout(R=1, K=1, A=1, B=1)  # for each block of K
 TILES = layout(inputs=2 * 6, operands=2 * 4, S=4, V=2, L=1, Inv=1)
@@ -45,15 +45,15 @@ def _with_products(totals: gl.tuple, x: Operand, y: gl.tuple) -> gl.tuple:
 def _solve_carefully(
     x: gl.tuple, L: Tile, Inv: Tile, V: gl.tuple, scratch: gl.tuple, i: gl.tensor, words: Words | None
 ) -> gl.tuple:
-    """U, whose low parts take the slots of A B' and A K'."""
+    """U, whose low parts take the slots of A K' and A B'."""
     x, u = _with_products(x, up_to(low(AK), i - 1, words), V), ()
     put(scratch[0], up_to(low(AB), i - 1, words))
     inverse = invert((L, scratch[0]), (Inv, scratch[1]), i)
     fold(Inv, inverse, i)
     for n in gl.static_range(2):
         put_parts(scratch, x[n])
-        u += wait((start_parts(inverse, scratch),))
-        stash((AB, AK)[n], low_part(u[n]))
+        u += (refined(wait(start_parts(inverse, scratch)), (L, up_to(low(AB), i - 1, words)), inverse, scratch),)
+        stash((AK, AB)[n], low_part(u[n]))
     return u
 
 
@@ -144,7 +144,7 @@ def rwkv7_wide_forward(
         y = wait(y)
         if careful:
             tma.wait_for_stores()
-            put_all(LowU, (low(AB), low(AK)))
+            put_all(LowU, (low(AK), low(AB)))
             publish()
             y = _with_products(_with_products(y, up_to(low(RK), i, words), V), up_to(low(RB), i, words), U)
             y = _with_products(y, rb, LowU)

@@ -10,7 +10,7 @@ from ..decay import sibling
 from . import ptx
 from .blocks import block_ones, flipped, times_flipped
 from .fragments import band, registers
-from .parts import parts, put_all, start_parts
+from .parts import get_parts, parts, put_all, put_parts, start_parts
 from .products import wait
 from .tiles import load, publish
 
@@ -57,3 +57,17 @@ def invert(L: gl.tuple, Inv: gl.tuple, i: gl.tensor) -> gl.tuple:
         publish()
         inverse = _joined(inverse, _product(_band(_product(inverse, L), *sibling(i, 1 << level)), Inv))
     return inverse
+
+
+@gluon.jit
+def refined(u: gl.tensor, L: gl.tuple, inverse: gl.tuple, X: gl.tuple) -> gl.tensor:
+    """u = inverse X, after one step of iterative refinement, all in two parts. It overwrites the tiles of X.
+
+    When a token repeats exactly, X grows along the chunk and the inverse's roundings repeat along its diagonals. They
+    then add up even from two parts, whereas those of L only stand for slightly different keys.
+    """
+    residual = get_parts(X) - u
+    put_parts(X, u)
+    residual, u = wait(start_parts(L, X, residual)), get_parts(X)
+    put_parts(X, residual)
+    return wait(start_parts(inverse, X, u))
