@@ -26,10 +26,15 @@ def assert_right(implementation, arrays, seeds=None, **options):
 
 
 def each_head(cases, harsh=False, **sizes):
-    """One call for each case. A harsh one has a channel that forgets quickly."""
+    """One call for each case. A harsh one has a channel that forgets quickly.
+
+    There a reads the decayed state, as in KDA. Otherwise a state can grow without bound, and then the nudge is one
+    random number, which the error passes by chance.
+    """
     for rate, noise, period, log_w in cases:
         decays = np.where(harsh & (np.arange(sizes.get("K", 64)) == 3), -2, log_w)
-        yield repeated(rate, noise, period=period, log_w=decays, **sizes)
+        arrays = repeated(rate, noise, period=period, log_w=decays, **sizes)
+        yield arrays | {"a": (arrays["a"] * np.exp(decays - log_w)).astype(arrays["a"].dtype)}
 
 
 @pytest.mark.parametrize("harsh", [False, True])

@@ -87,12 +87,46 @@ def _updated(S: tl.tensor, values: tl.tuple, writers: tl.tuple, decay: tl.tensor
 
 
 @triton.jit
+def _of_low_keys(
+    key_ptrs: tl.tuple,
+    spans: tl.tuple,
+    log_w_ptr: tl.tensor,
+    tokens: tiles.Rows,
+    keys: tiles.Columns,
+    word: tl.tensor,
+    values: tl.tuple,
+) -> tl.tensor:
+    """What the low parts of K and B add to a block of S+."""
+    log_w = floored(load(log_w_ptr, tokens, keys))
+    scale, added = key_scale(chunk_decay(log_w))[None, :], None
+    for n in tl.static_range(2):
+        x = load(key_ptrs[n], tokens, keys) * (factor(spans[n], log_w, tl.bfloat16) * (1 / scale))
+        x = rows_where(meets_state(word, False, word.shape[0]), x - x.to(tl.bfloat16))
+        added = dot(values[n], x.to(tl.bfloat16), added)
+    return added * scale
+
+
+@triton.jit
 def _solved(read: tl.tuple, v: tl.tensor, P: tl.tuple, REVERSE: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
     """O and U, from R S and A S, in the precision of the scores."""
     rk, ak, rb, Inv = _as_operands(P, REVERSE)
     out, X = dot(v, rk, read[0], PARTS), dot(v, ak, read[1], PARTS)
     U = dot(X, Inv, None, PARTS).to(Inv.dtype)
     return dot(U, rb, out, PARTS), U
+
+
+@triton.jit
+def _solved_carefully(read: tl.tuple, v: tl.tensor, P: tl.tuple, REVERSE: tl.constexpr) -> tl.tuple:
+    """The same from a careful chunk's scores, which have Inv ak in place of ak."""
+    fine = unfolded(P[0]), unfolded(P[1]), unfolded(P[2]), unfolded(P[3]) + identity(P[3].shape[0])
+    rk, ak, rb, Inv = _as_operands(fine, REVERSE)
+    out = dot(v, rk, read[0], 2)
+    if REVERSE:
+        X = dot(v, ak, read[1], 2)
+        return dot(X, rb, out, 2), dot(X, Inv, None, 2)
+    else:
+        U = dot(v, ak, dot(read[1], Inv, None, 2), 2)
+        return dot(U, rb, out, 2), U
 
 
 @triton.jit
@@ -193,8 +227,7 @@ def rwkv_scan(
             if not CARE:
                 out, U = _solved(read, v, P, REVERSE, PARTS)
             elif careful:
-                fine = unfolded(P[0]), unfolded(P[1]), unfolded(P[2]), unfolded(P[3]) + identity(CHUNK)
-                out, exact = _solved(read, v, fine, REVERSE, 2)
+                out, exact = _solved_carefully(read, v, P, REVERSE)
                 U = exact.to(OPERAND)
                 low = (exact - U).to(OPERAND)
             else:
@@ -208,6 +241,11 @@ def rwkv_scan(
                 writers = _decayed(writer_ptrs, writing, log_w, tokens, keys, word, scale, REVERSE, OPERAND)
                 store_matrix(states_ptr, place, values, keys, S[0].to(OPERAND))  # type: ignore[misc]
                 S = _pushed(S, _updated(S[0], written, writers, carried(decay, word), scale))  # type: ignore[misc]
+            if CARE and not REVERSE:
+                if careful:
+                    for j in tl.range(BLOCKS, disable_licm=True):
+                        keys = block_columns(j, BLOCK_K, K)
+                        S = _pushed(S, S[0] + _of_low_keys(key_ptrs, leaving, log_w_ptr, tokens, keys, word, (v, U)))  # type: ignore[misc]
             store(solved_ptr, tokens, values, U.T)
         store(out_ptr, tokens, values, out.T)
         if packing_ptr is not None and not REVERSE:

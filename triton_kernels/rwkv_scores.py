@@ -47,7 +47,11 @@ def chunk_scores(
     BLOCK_K: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> tl.tuple:
-    """rk, and in RWKV7 also ak, rb and Inv. Then whether the chunk is careful, and so has them folded."""
+    """rk, and in RWKV7 also ak, rb and Inv. Then whether the chunk is careful.
+
+    A careful chunk has them folded, and Inv ak in place of ak: ak V grows along the chunk when a token repeats, and
+    would magnify the rounding of Inv.
+    """
     CHUNK: tl.constexpr = tokens.offsets.shape[0]
     P, same_token = tl.zeros([ROWS, ROWS], tl.float32), tiles.in_band(stack.i, stack.i, stack.i)
     for block in tl.range(tl.cdiv(K, BLOCK_K), disable_licm=True):
@@ -72,8 +76,9 @@ def chunk_scores(
             careful = needs_care(ab.to(tl.float32))
             if careful:
                 fine = _quarters(P)
-                rk, ak, rb = folded(fine[0]), folded(fine[1]), folded(fine[2])
-                Inv = folded(invert(fine[3], 2) - identity(CHUNK))
+                exact = invert(fine[3])
+                rk, ak, rb = folded(fine[0]), folded(dot(exact, fine[1])), folded(fine[2])
+                Inv = folded(exact - identity(CHUNK))
             else:
                 Inv = invert(ab)
         else:

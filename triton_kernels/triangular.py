@@ -9,7 +9,7 @@ from .tiles import band
 
 
 @triton.jit
-def invert(lower: tl.tensor, PARTS: tl.constexpr = 3) -> tl.tensor:
+def invert(lower: tl.tensor) -> tl.tensor:
     """(I - lower)^-1 for a strictly lower matrix, by doubling the inverted diagonal blocks.
 
     The shorter product (I + L)(I + L^2)(I + L^4)... passes through huge cancelling terms when tokens repeat.
@@ -19,5 +19,5 @@ def invert(lower: tl.tensor, PARTS: tl.constexpr = 3) -> tl.tensor:
     for level in range(1, levels(lower.shape[0])):
         low, high = sibling(i, 1 << level)
         rounded = inverse.to(lower.dtype)
-        inverse = dot(band(dot(rounded, lower, None, PARTS), low, high), rounded, inverse, PARTS)
+        inverse = dot(band(dot(rounded, lower), low, high), rounded, inverse)
     return inverse.to(lower.dtype)

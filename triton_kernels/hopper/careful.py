@@ -1,4 +1,4 @@
-"""The careful chunks of ../careful.py on Hopper. The scores' low parts wait in the stash, not yet masked."""
+"""The careful chunks of ../careful.py on Hopper. The low parts of scores and keys wait in the stash, unmasked."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -8,15 +8,18 @@ from ..careful import MOST_COUPLING, SIGNED_WEIGHT
 from ..decay import block, exp, floored, levels
 from . import ptx
 from .columns import column_index
-from .decay import start_span_sum
-from .fragments import SIZE, TWO_ONES, any_row, band, filled, row_index, row_sums
+from .decay import start_running_sum, start_span_sum
+from .fragments import SIZE, TWO_ONES, any_row, band, filled, pack, row_index, row_sums
 from .levels import Pair
+from .masks import writer_columns
+from .packing import Words
 from .parts import low_part, put_parts, start_parts
 from .products import wait
 from .stash import stash, stashed
 from .tiles import Tile, get, load, publish, put, tr
 
 AB, RK, RB, AK = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2), gl.constexpr(3)  # the scores' slots
+KEYS = gl.constexpr(4)  # the first of the keys' slots: K's and B's, for each block of K
 
 
 @gluon.jit
@@ -38,6 +41,24 @@ def keep_low_parts(careful: gl.tensor, slots: gl.tuple, scores: gl.tuple) -> Non
     if careful:
         for n in gl.static_range(len(slots)):
             stash(slots[n], low_part(scores[n]))
+
+
+@gluon.jit
+def keep_low_keys(W: gl.tuple, raw: gl.tuple, rounded: gl.tuple, HARSH: gl.constexpr, BLOCK: gl.constexpr = 0) -> None:
+    """The low parts of K and B, from the tiles of k and b and of their `rounded` parts. A barrier too."""
+    i = row_index()
+    factor = exp(wait(start_span_sum(i + 1, 0 * i + SIZE - 1, W)) if HARSH else -wait(start_running_sum(i, W)))
+    for n in gl.static_range(2):
+        stash(KEYS + 2 * BLOCK + n, pack(get(raw[n]) * factor - get(rounded[n])))
+    gl.barrier()
+
+
+@gluon.jit
+def put_low_key(tile: Tile, slot: gl.constexpr, words: Words | None) -> gl.base_value:
+    """By way of this tile, the transpose of K's or B's low part, as an operand of the state's update."""
+    put(tile, low(slot))
+    publish()
+    return writer_columns(tr(tile), words)
 
 
 @gluon.jit

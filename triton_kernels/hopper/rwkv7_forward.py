@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from . import tma
-from .careful import AB, AK, RB, RK, fold, keep_low_parts, low, needs_care
+from .careful import AB, AK, KEYS, RB, RK, fold, keep_low_keys, keep_low_parts, low, needs_care, put_low_key
 from .decay import chunk_decay, is_harsh, log_w_tiles, split_log_w, start_running_sum
 from .fragments import row_index
 from .masks import carried, readers, up_to, writer_columns
@@ -21,7 +21,7 @@ from .products import wait, wgmma
 from .relay import hand_over, take_over
 from .rwkv7_operands import fine_scores, harsh_operands, mild_operands
 from .sealing import seal
-from .stash import allocate_stash
+from .stash import allocate_stash, stash, stashed
 from .states import load_state, store_state
 from .tiles import all_as, allocate, as_dtype, layout, load, publish, put, tr
 from .tma import chunk_at
@@ -85,6 +85,8 @@ def rwkv7_forward(
             put_causal((t.U, t.Inv), (rb, rk), i, words)
             put_all((tr(raw[0]), tr(t.B), tr(raw[2]), tr(t.K)), (R, B, A, K))
             publish()
+            if careful:
+                keep_low_keys(W, raw[1::2], (t.K, t.B), True)
             R, A, decay = load(raw[0]), load(raw[2]), chunk_decay(W)
             state = load_state(last_ptr)
             tma.load(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
@@ -95,12 +97,14 @@ def rwkv7_forward(
             put(t.K, k_packed)
             put(t.B, b_packed)
             publish()
-            tma.load(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
             tma.wait_for_stores()
             a_scores = wait((wgmma(A, tr(t.B)), wgmma(A, tr(t.K))))
             put_causal((t.L, t.X), a_scores, i - 1, words)
             careful = needs_care(load(t.L))
             keep_low_parts(careful, (AB, AK), a_scores)
+            if careful:
+                keep_low_keys(W, raw[1::2], (t.K, t.B), False)
+            tma.load(key_sources, key_tiles, chunk_at(chunk + 1, H), keys_ready, chunk + 1 < stop)
             r_scores = wait((wgmma(R, tr(t.B)), wgmma(R, tr(t.K))))
             put_causal((t.U, t.Inv), r_scores, i, words)
             keep_low_parts(careful, (RB, RK), r_scores)
@@ -113,12 +117,17 @@ def rwkv7_forward(
         x, y, state = wait((x, y, wgmma(writer_columns(tr(t.K), words), t.V, state)))
         rb = load(t.U)
         if careful:  # K and V are dead, and take low parts
-            x, y = wait((wgmma(up_to(low(AK), i - 1, words), t.V, x), wgmma(up_to(low(RK), i, words), t.V, y)))
+            state = wgmma(put_low_key(t.K, KEYS, words), t.V, state)
+            x, y = wgmma(up_to(low(AK), i - 1, words), t.V, x), wgmma(up_to(low(RK), i, words), t.V, y)
+            x, y, state = wait((x, y, state))
             put(t.K, up_to(low(AB), i - 1, words))
+            stash(AB, rb)  # out of the way
             put_all((t.U, t.X), parts(x, 2))
             inverse = invert((t.L, t.K), (t.Inv, t.V), i)
             fold(t.Inv, inverse, i)
             put_parts((t.U, t.X), refined(wait(start_parts(inverse, (t.U, t.X))), (t.L, t.K), inverse, (t.U, t.X)))
+            rb = stashed(AB, True)
+            state = wgmma(put_low_key(t.K, KEYS + 1, words), t.U, state)
             y = wgmma(up_to(low(RB), i, words), t.U, wgmma(rb, t.X, y))
             y, state = wait((y, wgmma(writer_columns(tr(t.B), words), t.X, state)))
         else:

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..stretches import stretch
 from . import tma
-from .careful import AB, AK, RB, keep_low_parts, low, needs_care
+from .careful import AB, AK, KEYS, RB, keep_low_keys, keep_low_parts, low, needs_care, put_low_key
 from .columns import column_index
 from .decay import chunk_decay, is_harsh, log_w_tiles, split_log_w, start_running_sum
 from .fragments import SIZE, pack, row_index, zeros
@@ -126,6 +126,8 @@ def rwkv7_summary(
             put(tr(t.Writes), gl.where(reverse, A, B))
             put(tr(t.Adds), gl.where(reverse, R, K))
             publish()
+            if careful & ~reverse:
+                keep_low_keys(W, (x, b), (t.Adds, t.Writes), True)
             reads, coupling, score = load(t.UM), scores[AB], gl.where(reverse, scores[RB], scores[AK])
             tma.load(key_sources, key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
             M, N = load_state(maps_ptr) * decay[:, None], load_state(added_ptr) * decay[:, None]
@@ -134,12 +136,14 @@ def rwkv7_summary(
             put(t.Writes, gl.where(reverse, A, B))
             put(t.Adds, gl.where(reverse, R, K))
             publish()
-            tma.load(key_sources, key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
             reads = gl.where(reverse, B, A)
             found = wait((wgmma(reads, tr(t.Writes)), wgmma(reads, tr(t.Adds))))
             coupling, score = pack(found[0]), pack(found[1])
             careful = needs_care(_masked(coupling, reverse, 0, i, words))
             keep_low_parts(careful, (AB, slot), found)
+            if careful & ~reverse:
+                keep_low_keys(W, (x, b), (t.Adds, t.Writes), False)
+            tma.load(key_sources, key_tiles, chunk_at(chunk + direction, H), keys_ready, first + step + 1 < stop)
         _put_coupling(t.L, coupling, reverse, i, words)
         score = _masked(score, reverse, 1, i, words)
         if reverse:
@@ -155,10 +159,15 @@ def rwkv7_summary(
         um, un, N = wait((wgmma(reads, t.SM), wgmma(score, t.V, wgmma(reads, t.SN)), wgmma(adds, t.V, N)))
         if careful:  # Adds, V, SM and SN are dead, and take low parts
             un = wait(wgmma(_masked(low(slot), reverse, 1, i, words), t.V, un))
+            if ~reverse:
+                N = wait(wgmma(put_low_key(t.Adds, KEYS, words), t.V, N))
             _put_coupling(t.Adds, low(AB), reverse, i, words)
             M, N = _solve_and_write(
                 (M, N), (um, un), writes, (t.L, t.Adds), (t.Inv, t.V), ((t.UM, t.SM), (t.UN, t.SN)), reverse
             )
+            if ~reverse:
+                writing = put_low_key(t.Adds, KEYS + 1, words)
+                M, N = wait((wgmma(writing, t.UM, M), wgmma(writing, t.UN, N)))
         else:
             M, N = _solve_and_write((M, N), (um, un), writes, (t.L,), (t.Inv,), ((t.UM,), (t.UN,)), reverse)
         if ~reverse & ~harsh:

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from . import tma
-from .careful import AB, AK, RB, RK, fold, keep_low_parts, low, needs_care
+from .careful import AB, AK, KEYS, RB, RK, fold, keep_low_keys, keep_low_parts, low, needs_care, put_low_key
 from .decay import chunk_decay, start_running_sum
 from .fragments import filled, pack, row_index
 from .masks import carried, each, readers, up_to, writer_columns
@@ -105,17 +105,22 @@ def rwkv7_wide_forward(
             careful = needs_care(up_to(scores[AB], i - 1, words))
             if careful:
                 scores = fine_scores(W, raw, (L, Inv))
-            load_keys((log_w, r, k, a, b), t.inputs, DTYPES, chunk + 1, H, keys_ready, chunk + 1 < stop)
+                for n in gl.static_range(2):
+                    keep_low_keys(W[n], raw[n][1::2], (K[n], B[n]), True, n)
         else:
             for j in tl.range(2, disable_licm=True):
                 arrived, own_W = input_tiles(t.inputs, DTYPES, j)
                 G = wait(start_running_sum(i, own_W))
                 put_all(nth(t.operands, j, OPERANDS), mild_operands(G, own_W, arrived[1:]))
-            load_keys((log_w, r, k, a, b), t.inputs, DTYPES, chunk + 1, H, keys_ready, chunk + 1 < stop)
+            publish()
             found = wait((wgmma_sum(A, B, True), wgmma_sum(R, K, True), wgmma_sum(R, B, True), wgmma_sum(A, K, True)))
             careful = needs_care(up_to(found[AB], i - 1, words))
             keep_low_parts(careful, (AB, RK, RB, AK), found)
             scores = [pack(x) for x in found]
+            if careful:
+                for n in gl.static_range(2):
+                    keep_low_keys(W[n], raw[n][1::2], (K[n], B[n]), False, n)
+        load_keys((log_w, r, k, a, b), t.inputs, DTYPES, chunk + 1, H, keys_ready, chunk + 1 < stop)
         ab, rk, rb, ak = scores
 
         mbarrier.wait(v_ready, chunk & 1)
@@ -159,6 +164,8 @@ def rwkv7_wide_forward(
             updated = wait(updated)
             if careful:
                 updated = _with_products(updated, writer_columns(tr(B[block]), words), LowU)
+                updated = _with_products(updated, put_low_key(K[block], KEYS + 2 * block, words), V)
+                updated = _with_products(updated, put_low_key(B[block], KEYS + 2 * block + 1, words), U)
             updated = scaled(updated, after)
             store_rows(last_ptr, block, updated)
             put_all(S[2 * block : 2 * block + 2], updated)
