@@ -27,6 +27,7 @@ class Case:
     backward: bool = True
     decode: bool = False  # one call for each token, on a donated state; several inside `scan`
     packed: bool = False  # a reset every 256 tokens on average
+    documents: int = 0  # so many a row, by cu_seqlens, at random borders. With `states`, each has its own
     masked: bool = False  # up to the last half of each row is padding
     states: bool = False  # an initial state, and a gradient through both states
     vmap: bool = False  # the rows are mapped over
@@ -47,6 +48,7 @@ _COMMON: dict[str, dict[str, Any]] = {
     "train": {},
     "forward": {"backward": False},
     "packed": {"packed": True},
+    "documents": {"documents": 16, "states": True},
     "short": {"B": 4, "T": 512},
     "ragged": {"B": 6, "T": 3001, "H": 40},
     "long": {"B": 1, "T": 32768},
@@ -102,20 +104,21 @@ def make_inputs(case: Case) -> Inputs:
     packing = {}
     if case.packed:
         packing["segment_ids"] = jnp.cumsum(jax.random.bernoulli(next(keys), 1 / 256, (B, T)), -1)
+    if case.documents:
+        borders = jnp.sort(jax.random.randint(next(keys), (B, case.documents + 1), 0, T), -1)
+        packing["cu_seqlens"] = borders.at[:, 0].set(0).at[:, -1].set(T)
     if case.masked:
         packing["mask"] = jnp.arange(T) <= jax.random.randint(next(keys), (B, 1), T // 2, T)
 
     def inputs(arrays: dict[str, jax.Array], dout: Any, *state_shape: int) -> Inputs:
-        state = normal(*state_shape).astype("float32")
+        state = normal(B, *[case.documents] * bool(case.documents), *state_shape).astype("float32")
         if case.states:
             return Inputs(arrays | {"initial_state": state}, (dout, state), packing, None)
         return Inputs(arrays, (dout,), packing, state if case.decode else None)
 
     if case.op == "token_shift_mix":
         arrays = {name: normal(B, T, H * K) for name in ("x", "delta")[: 1 + case.delta]}
-        return inputs(
-            arrays | {"mix": normal(MIXES, H * K)}, tuple(normal(B, T, H * K) for _ in range(MIXES)), B, H * K
-        )
+        return inputs(arrays | {"mix": normal(MIXES, H * K)}, tuple(normal(B, T, H * K) for _ in range(MIXES)), H * K)
 
     arrays = {"q" if case.op == "retention" else "r": normal(B, T, H, K), "k": normal(B, T, H, K)}
     arrays["v"], (z, kk, rate) = normal(B, T, H, V), jax.random.normal(next(keys), (3, B, T, H, K))
@@ -137,7 +140,7 @@ def make_inputs(case: Case) -> Inputs:
         arrays["u"] = normal(H, K)
     if case.learned:
         arrays["log_gamma"] = jnp.asarray(jaxlin.retnet_log_gamma(H))
-    return inputs(arrays, normal(B, T, H, V), B, H, K, V)
+    return inputs(arrays, normal(B, T, H, V), H, K, V)
 
 
 def floor_milliseconds(case: Case, inputs: Inputs) -> float:

@@ -162,5 +162,7 @@ PEERS = {"jla": jla, "fla": fla}
 
 def peer_contenders(peer: str, case: Case, inputs: Inputs) -> Contenders:
     """The peers have no mask, so they compute the padding too, and they take the rows of a `vmap` as a batch."""
+    if case.documents:
+        return {}
     packing = {name: x for name, x in inputs.packing.items() if name != "mask"}
     return PEERS[peer](dataclasses.replace(case, vmap=False), inputs._replace(packing=packing))

@@ -12,7 +12,8 @@ import pytest
 import safetensors.numpy
 from harness import TOLERANCE, assert_close, assert_identical, error
 
-from jaxlin.layers import parts, rwkv6, rwkv7
+from jaxlin import models
+from jaxlin.layers import rwkv6, rwkv7
 
 pytestmark = pytest.mark.usefixtures("short_chunks")
 both = pytest.mark.parametrize("module", [rwkv7, rwkv6], ids=["rwkv7", "rwkv6"])
@@ -69,15 +70,9 @@ def test_logits_equal_the_official_packages(module, dtype, tmp_path, monkeypatch
     want = official.forward(tokens.tolist(), None, full_output=True)[0].numpy()
 
     entries = {name: x for name, x in torch.load(path, weights_only=True).items() if name not in states}
-    rest = {name: jnp.asarray(x.float().numpy()) for name, x in entries.items() if "blocks" not in name}
     with jax.default_matmul_precision("highest"):
-        x = model(
-            module,
-            blocks_of(module, entries),
-            rest["emb.weight"][tokens],
-            [parts.State(recurrence=x.mT) for x in tuned],
-        )[0]
-        got = parts.linear(rest, "head", parts.layer_norm(rest, "ln_out", x, {})[0])
+        got = models.apply(loaded := models.load(path), tokens, dtype=jnp.float32)[0]
+    assert_identical(module.load(entries, 0), {name: loaded[f"blocks.0.{name}"] for name in module.layout(0)})
     # The official RWKV6 normalises its embeddings in the checkpoint's dtype.
     assert_close({"logits": got}, {"logits": want}, dtype if module is rwkv6 else "float32")
 

@@ -34,9 +34,9 @@ class Block(NamedTuple):
     formulas: Callable[..., tuple[Any, ...]]  # (p, x, state, H, options, *shared) to (x, *shared, state)
     State: type[Any]
     C: int
-    H: int
-    K: int
-    V: int
+    H: int = 0  # a channel mix has no heads
+    K: int = 0
+    V: int = 0
 
 
 def run(block: Block, p: Parameters, x: jax.Array, state: Any, options: Options, *shared: Any) -> Any:
@@ -76,6 +76,8 @@ def _state(block: Block, x: jax.Array, state: Any, packing: dict[str, jax.Array]
     def checked(field: str, y: Any) -> Any:
         if y is None or (field == "segment_id" and type(y) is int):  # which takes the dtype of segment_ids
             return y
+        if field == "recurrence" and not block.H:
+            return None
         name, is_count = f"state.{field}", field in ("position", "segment_id")
         y = checks.array(block.name, name, y, "int" if is_count else "float")
         axes = "" if is_count else "HKV" if field == "recurrence" else "C"

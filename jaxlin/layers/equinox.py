@@ -29,11 +29,13 @@ class _RWKVBlock(eqx.Module):
         layers: int,
         *,
         head_size: int = 64,
+        hidden: int | None = None,
+        ranks: Mapping[str, int] | None = None,
         dtype: DTypeLike = jnp.float32,
         key: jax.Array,
     ) -> None:
         """One of `layers` blocks, with parameters in `dtype`. It computes in its input's."""
-        fresh = self._functions.init(key, width, layer, layers, head_size)
+        fresh = self._functions.init(key, width, layer, layers, head_size, hidden=hidden, ranks=ranks)
         self.parameters = cast(self._functions.NAME, "dtype", fresh, dtype)
 
     @classmethod

@@ -65,18 +65,19 @@ serialization.register_serialization_state(
 )
 
 
-def _nested(tree: dict[str, Any] | jax.Array) -> Any:
-    return nnx.Dict({name: _nested(x) for name, x in tree.items()}) if isinstance(tree, dict) else nnx.Param(tree)
+def _nested(name: str, tree: dict[str, Any] | jax.Array) -> Any:
+    if isinstance(tree, dict):
+        return nnx.Dict({each: _nested(each, x) for each, x in tree.items()})
+    return nnx.LoRAParam(tree) if name.startswith("lora_") else nnx.Param(tree)
 
 
-class _Block(nnx.Module):
-    _functions: ClassVar[ModuleType]
+class NamedParameters(nnx.Module):
+    """A module that holds a dict of parameters as nested attributes."""
 
-    def _hold(self, parameters: parts.Parameters, dtype: DTypeLike | None, param_dtype: DTypeLike) -> None:
-        self.dtype, self.names = dtype, tuple(sorted(parameters))
-        parameters = cast(self._functions.NAME, "param_dtype", parameters, param_dtype)
+    def _set(self, parameters: parts.Parameters) -> None:
+        self.names = tuple(sorted(parameters))
         for name, tree in traverse_util.unflatten_dict(parameters, ".").items():
-            setattr(self, name, _nested(tree))
+            setattr(self, name, _nested(name, tree))
 
     @property
     def parameters(self) -> parts.Parameters:
@@ -84,6 +85,14 @@ class _Block(nnx.Module):
         parameters = _Parameters({name: operator.attrgetter(name)(self)[...] for name in self.names})
         parameters.read_only = True
         return parameters
+
+
+class _Block(NamedParameters):
+    _functions: ClassVar[ModuleType]
+
+    def _hold(self, parameters: parts.Parameters, dtype: DTypeLike | None, param_dtype: DTypeLike) -> None:
+        self.dtype = dtype
+        self._set(cast(self._functions.NAME, "param_dtype", parameters, param_dtype))
 
 
 class _RWKVBlock(_Block):
@@ -94,12 +103,18 @@ class _RWKVBlock(_Block):
         layers: int,
         *,
         head_size: int = 64,
+        hidden: int | None = None,
+        ranks: Mapping[str, int] | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         """One of `layers` blocks. It computes in `dtype`, or else in its input's."""
-        self._hold(self._functions.init(rngs.params(), width, layer, layers, head_size), dtype, param_dtype)
+        self._hold(
+            self._functions.init(rngs.params(), width, layer, layers, head_size, hidden=hidden, ranks=ranks),
+            dtype,
+            param_dtype,
+        )
 
     @classmethod
     def from_checkpoint(

@@ -1,7 +1,7 @@
 """Making a block's parameters: afresh, or from a checkpoint."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,11 @@ from jaxlin.layers.parts import Parameters
 
 # Each parameter's axes. A letter is a size that the first parameter with it decides; "H*N" is a product.
 type Layout = dict[str, str]
+type Shape = tuple[int, ...]
+type Shapes = Mapping[str, Shape]
+
+OTHER_ARCHITECTURE = "Is the checkpoint of another architecture?"
+MOST_LISTED = 6  # names in one error
 
 
 def norms_layout(layer: int) -> Layout:
@@ -26,6 +31,18 @@ def check_sizes(block: str, width: int, head_size: int, layer: int, layers: int)
         raise ValueError(f"{block}: width must be a multiple of a head_size >= 2, got {width} and {head_size}.")
     if not 0 <= layer < layers:
         raise ValueError(f"{block}: layer must be from 0 to layers - 1 = {layers - 1}, got {layer}.")
+
+
+def size(block: str, name: str, n: int) -> int:
+    if not isinstance(n, int | np.integer) or n < 1:
+        raise ValueError(f"{block}: {name} must be a positive int, got {n!r}.")
+    return int(n)
+
+
+def ranks(block: str, given: Mapping[str, int] | None, defaults: dict[str, int]) -> dict[str, int]:
+    if unknown := (given or {}).keys() - defaults.keys():
+        raise ValueError(f"{block}: the keys of ranks must be among {list(defaults)}, got {sorted(unknown)}.")
+    return {name: size(block, f"ranks[{name!r}]", n) for name, n in {**defaults, **(given or {})}.items()}
 
 
 def initial_norms(width: int, layer: int, layers: int) -> dict[str, Any]:
@@ -61,34 +78,41 @@ def load(
         raise ValueError(
             f"{block}: no entry of the checkpoint starts with {prefix!r}. It has {list(checkpoint)[:3]}..."
         )
-    problems = {
-        "lacks": layout.keys() - entries.keys(),
-        "has no place for": entries.keys() - layout.keys() - set(unused),
-    }
-    if found := [
-        f"{what} {', '.join(prefix + name for name in sorted(names))}" for what, names in problems.items() if names
-    ]:
-        tuned = "A time_state is no parameter: take it out, and pass State(recurrence=time_state.mT) to the call."
-        hint = tuned if "att.time_state" in entries else "Is the checkpoint of another architecture?"
-        raise ValueError(f"{block}: this block {', and '.join(found)}. {hint}")
+    tuned = "A time_state is no parameter: take it out, and pass State(recurrence=time_state.mT) to the call."
+    hint = tuned if "att.time_state" in entries else OTHER_ARCHITECTURE
+    check_names(f"{block}: this block", layout, entries.keys() - (set(unused) - layout.keys()), prefix, hint)
+    arrays = {name: _array(block, prefix + name, entries[name]) for name in layout}
+    shapes = fitted(block, layout, {name: x.shape for name, x in arrays.items()}, prefix, {})
+    return {name: x.reshape(shapes[name]) for name, x in arrays.items()}
 
-    sizes: dict[str, int] = {}
-    parameters = {}
+
+def check_names(subject: str, wanted: Collection[str], got: Collection[str], prefix: str, hint: str) -> None:
+    def listed(names: list[str]) -> str:
+        more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+        return ", ".join(prefix + name for name in names[:MOST_LISTED]) + more
+
+    problems = {"lacks": set(wanted) - set(got), "has no place for": set(got) - set(wanted)}
+    if found := [f"{what} {listed(sorted(names))}" for what, names in problems.items() if names]:
+        raise ValueError(f"{subject} {', and '.join(found)}. {hint}")
+
+
+def fitted(subject: str, layout: Layout, shapes: Shapes, prefix: str, sizes: dict[str, int]) -> dict[str, Shape]:
+    """The shapes, checked against the layout and the `sizes` known so far. The official [1, 1, C] becomes [C]."""
+    result = {}
     for name, axes in layout.items():
-        x, letters = _array(block, prefix + name, entries[name]), axes.split()
-        spare = max(x.ndim - len(letters), 0)  # the official vectors are [1, 1, C]
-        shape = x.shape[spare:] if x.shape[:spare] == (1,) * spare else x.shape
+        given, letters = shapes[name], axes.split()
+        spare = max(len(given) - len(letters), 0)
+        shape = result[name] = given[spare:] if given[:spare] == (1,) * spare else given
         if len(shape) == len(letters):
-            sizes = {a: n for a, n in zip(letters, shape, strict=True) if a.isalpha()} | sizes
+            sizes = {a: n for a, n in zip(letters, shape, strict=True) if a.isidentifier()} | sizes
         wanted = tuple(
             math.prod(int(a) if a.isdigit() else sizes.get(a, 0) for a in b.split("*")) or b for b in letters
         )
         if shape != wanted:
             raise ValueError(
-                f"{block}: {prefix}{name} must have shape [{', '.join(letters)}] = {wanted}, got {x.shape}."
+                f"{subject}: {prefix}{name} must have shape [{', '.join(letters)}] = {wanted}, got {given}."
             )
-        parameters[name] = x.reshape(shape)
-    return parameters
+    return result
 
 
 def _array(block: str, name: str, x: Any) -> jax.Array:

@@ -24,6 +24,12 @@ class State(NamedTuple):
     recurrence: jax.Array | None = None  # [..., H, K, V]
     ffn_token: jax.Array | None = None  # [..., C]
 
+    @staticmethod
+    def zeros(*lead: int, width: int, head_size: int = 64) -> "State":
+        """The empty state as arrays, for the carry of a `lax.scan`."""
+        token, heads = (*lead, width), (*lead, width // head_size, head_size, head_size)
+        return State(*(jnp.zeros(shape, jnp.float32) for shape in (token, heads, token)))
+
     @property
     def segment_id(self) -> jax.Array | None:
         """int [...]: the id of the last token that this state saw, if a call gave `segment_ids`."""
@@ -47,8 +53,9 @@ def split(p: Parameters, x: jax.Array, pieces: int, into: list[str], back: str) 
 
 
 def linear(p: Parameters, name: str, x: jax.Array, axes: Axes = None) -> jax.Array:
-    """The weight is [out, in], as PyTorch keeps it."""
-    return times(x, p[f"{name}.weight"].T, axes)
+    """The weight is [out, in], as PyTorch keeps it. A LoRA pair is applied beside it, and never multiplied out."""
+    y = times(x, p[f"{name}.weight"].T, axes)
+    return y + times(times(x, p[f"{name}.lora_a"].T), p[f"{name}.lora_b"].T, axes) if f"{name}.lora_a" in p else y
 
 
 def times(x: jax.Array, matrix: jax.Array, axes: Axes = None) -> jax.Array:

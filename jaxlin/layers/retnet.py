@@ -25,6 +25,12 @@ class State(NamedTuple):
     position: jax.Array | None = None  # uint32 [...]: the tokens of the document so far
     recurrence: jax.Array | None = None  # float32 [..., H, K, V]
 
+    @staticmethod
+    def zeros(*lead: int, width: int, heads: int, value_width: int | None = None) -> "State":
+        """The empty state as arrays, for the carry of a `lax.scan`."""
+        shape = (*lead, heads, width // heads, (value_width or 2 * width) // heads)
+        return State(jnp.zeros(lead, jnp.uint32), jnp.zeros(shape, jnp.float32))
+
     @property
     def segment_id(self) -> jax.Array | None:
         """int [...]: the id of the last token that this state saw, if a call gave `segment_ids`."""
