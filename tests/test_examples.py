@@ -5,17 +5,20 @@ import importlib
 import json
 import re
 import runpy
+import tempfile
 from pathlib import Path
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import torch_files
 from harness import ARGUMENTS, TOLERANCE, sized
 
 import jaxlin
 from benchmarks import report
-from examples import link, train
+from examples import generate, link, train
+from jaxlin import models
 
 pytestmark = pytest.mark.usefixtures("short_chunks")
 ROOT = Path(__file__).parent.parent
@@ -56,7 +59,7 @@ def test_quickstart(capsys):
 
 
 def test_training_follows_the_scan():
-    size = {"steps": 40, "batch": sized(2, 4), "length": sized(16, 96), "width": 64}
+    size = {"steps": 40, "batch": 4, "length": sized(16, 96), "width": 64}
     got, want = (train.train(name, **size) for name in (jaxlin.default_implementation(), "reference"))
     assert want[-5:].mean() < want[0] - 1.5
     np.testing.assert_allclose(got, want, atol=0.01)
@@ -65,6 +68,50 @@ def test_training_follows_the_scan():
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/sharding.md", "docs/layers.md"])
 def test_documented_code(page):
     assert np.isfinite(np.float32(documented(page)["out"])).all()
+
+
+@pytest.mark.exhaustive
+def test_the_readmes_lines_tune_and_sample_a_trained_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, optimiser = np.arange(4 * 33).reshape(4, 33), models.adamw(5e-3)
+    model = models.init(jax.random.key(0), "rwkv7", vocabulary=8, width=64, layers=2)
+    moments, step = optimiser.init(model), train.make_step(optimiser, None)
+    for _ in range(30):
+        model, moments, _ = step(model, moments, text % 8, None)
+    torch_files.save({name: torch_files.tensor(x) for name, x in model.items()}, "model.pth")
+    names = {"jax": jax, "batches": [-text % 8] * 100}
+    with jax.numpy_dtype_promotion("standard"):
+        exec(re.search(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], names)
+    assert models.generate(model, [0], 5, temperature=0)[0].tolist() == [1, 2, 3, 4, 5]
+    assert names["tokens"][1, :5].tolist() == [7, 6, 5, 4, 3]
+
+
+def test_the_models_page_and_its_resumed_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "mkdtemp", lambda *_, real=tempfile.mkdtemp, **__: real(dir=tmp_path))
+    with jax.numpy_dtype_promotion("standard"):  # as Optax needs
+        names = documented("docs/models.md")
+        assert names["losses"] == names["train"](3, tmp_path / "unbroken")
+    assert len(set(names["losses"])) == 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", ["checkpoints", "cross_entropy", "forward", "initial", "placement", "sampling", "tuning", "flax", "equinox"]
+)
+def test_the_models_docstrings(name, tmp_path):
+    parameters = models.init(jax.random.key(0), "rwkv7", vocabulary=256, width=64, layers=1)
+    names = {"jax": jax, "jnp": jax.numpy, "models": models, "parameters": parameters, "folder": tmp_path}
+    results = doctest.testmod(importlib.import_module(f"jaxlin.models.{name}"), extraglobs=names)
+    assert results.attempted > results.failed == 0
+
+
+def test_streamed_text_joins_the_bytes_of_a_character(monkeypatch):
+    """Optional: `uv run --isolated --python 3.13 --extra generate pytest tests/test_examples.py`."""
+    tokenizer = pytest.importorskip("pyrwkv_tokenizer").RWKVTokenizer()
+    tokens = [*tokenizer.encode(" Zürich,\n'\\ 東京"), *(byte + 1 for byte in "🦆".encode()), 65535, 0, 5]
+    pieces = iter(np.resize(tokens, (9, generate.STEPS_A_CALL)))
+    monkeypatch.setattr(models, "generate", lambda *_, **__: (next(pieces), None))
+    assert "".join(generate.stream({}, "In", 50, 0, 1, 1)) == " Zürich,\n'\\ 東京🦆"
 
 
 MODULES = [*(f"ops.{name}" for name in (*ARGUMENTS, "token_shift_mix")), "device"]
@@ -99,7 +146,8 @@ def test_the_flax_notebook(notebook):
 def test_the_equinox_notebook(notebook):
     names = notebook("equinox_state_tuning", LAYERS=1, LENGTH=4, STEPS=40)
     assert names["losses"][-1] < names["losses"][40] < names["losses"][0]
-    assert (names["tuning_losses"][-1] < names["tuning_losses"][0] / 2).all()
+    assert (names["tuning_losses"][-1] < names["tuning_losses"][0]).all()
+    assert np.mean(names["guesses"] == (np.arange(16) + 5) % 16) > 0.9
 
 
 def test_the_notebooks_name_the_projects_repository():

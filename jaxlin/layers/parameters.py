@@ -70,7 +70,7 @@ def load(
     if not hasattr(checkpoint, "items"):
         raise TypeError(
             f"{block}: checkpoint must be a mapping of names to arrays, got {type(checkpoint).__name__}. Read a file "
-            "with safetensors.numpy.load_file(path) or torch.load(path, weights_only=True)."
+            "with jaxlin.models.load(path)."
         )
     prefix = f"blocks.{layer}."
     entries = {name.removeprefix(prefix): x for name, x in checkpoint.items() if str(name).startswith(prefix)}
