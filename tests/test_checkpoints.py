@@ -119,6 +119,8 @@ def test_saving_gives_the_official_file_and_survives_an_interruption(kind, tmp_p
     models.save({name: np.asfortranarray(x) for name, x in p.items()}, path)
     assert_holds(safetensors.numpy.load_file(path), {name: official(kind)[name] for name in p})
 
+    assert path.stat().st_mode == holding(b"")(tmp_path / "plain").stat().st_mode
+
     def interrupted(arrays, draft, metadata):
         draft.write_bytes(b"half")
         raise KeyboardInterrupt

@@ -52,7 +52,7 @@ def inputs(T=20):
 
 @both
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_logits_equal_the_official_packages(module, dtype, tmp_path, monkeypatch):
     """Optional: `uv run --with rwkv --with torch pytest tests/test_layers.py`."""
     torch = pytest.importorskip("torch")

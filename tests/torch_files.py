@@ -47,6 +47,7 @@ def save(value, path, protocol=2):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", data.getvalue())
         archive.writestr("archive/byteorder", "little")
+        archive.writestr("archive/version", "3\n")
         for key, x in storages.values():
             archive.writestr(f"archive/data/{key}", x.tobytes())
     return path

@@ -63,7 +63,10 @@ def save(parameters: Parameters, path: str | os.PathLike[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would let only the owner read it
         safetensors.numpy.save_file(arrays, draft, {"format": "pt"})
+        draft.chmod(mode)
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)
