@@ -40,6 +40,8 @@ def left_out(items):
     for item in items:
         if hasattr(item, "callspec") and not item.get_closest_marker("gpu"):
             tests.setdefault(item.function, []).append(item)
+        elif item.get_closest_marker("exhaustive") and not item.get_closest_marker("gpu"):
+            yield item
     for cases in tests.values():
         cases.sort(key=cost)
         missing = set().union(*map(wanted, cases))

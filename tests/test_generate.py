@@ -36,12 +36,10 @@ def read(texts, kind="rwkv7"):
         return models.apply(model(kind), tokens, mask=tokens >= 0, **EXACT)
 
 
-@pytest.mark.parametrize(
-    ("kind", "scan_layers"), [("rwkv7", False), pytest.param("rwkv6", True, marks=pytest.mark.exhaustive)]
-)
-def test_ragged_prompts_get_their_likeliest_tokens_and_go_on_from_the_state(kind, scan_layers):
-    first, state = generate(PROMPTS, STEPS, kind=kind, scan_layers=scan_layers)
-    second, state = generate(None, STEPS, kind=kind, scan_layers=scan_layers, state=state)
+@pytest.mark.parametrize("kind", ["rwkv7", pytest.param("rwkv6", marks=pytest.mark.exhaustive)])
+def test_ragged_prompts_get_their_likeliest_tokens_and_go_on_from_the_state(kind):
+    first, state = generate(PROMPTS, STEPS, kind=kind)
+    second, state = generate(None, STEPS, kind=kind, state=state)
     texts = [prompt + row for prompt, row in zip(PROMPTS, np.hstack([first, second]).tolist(), strict=True)]
     logits, want = read(texts, kind)
     for prompt, text, likeliest in zip(PROMPTS, texts, np.argmax(logits, -1).tolist(), strict=True):

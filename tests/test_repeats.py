@@ -64,6 +64,10 @@ def test_every_head_size_and_split_time(gpu_kernels, K, V, T, dtype, log_w_dtype
         assert_right(gpu_kernels, arrays)
 
 
+def test_float16_keys_that_repeat_exactly_do_not_drift(kernels):
+    assert_right(kernels, repeated(1.99, 0, T=512, K=24, V=16, H=1, log_w=0, dtype="float16"))
+
+
 def test_keys_that_are_decayed_ahead(kernels):
     assert_right(kernels, repeated(1.9, 0.05, T=96, K=16, V=130, H=1))
 

@@ -53,25 +53,22 @@ def run(block: Block, p: Parameters, x: jax.Array, state: Any, options: Options,
     k, v = (jax.ShapeDtypeStruct((*x.shape[:-1], block.H, width), x.dtype) for width in (block.K, block.V))
     ops.implementation(name, options.implementation, {"x": x}, recurrence.too_large(k, v))
     time_axis.check(name, options.time_axis_name)
-    settings, state = (options.time_axis_name, options.implementation), _of_its_class(block, state)
+    borders = ops.given(name, None, None, None, None, None, options.cu_seqlens)
+    ops.check_borders(name, options.cu_seqlens, x.shape[-2], options.time_axis_name)
+    settings, state = (options.time_axis_name, options.implementation), _state(block, x, state, borders)
     packing = _packing(name, x, state, options)
-    state = _state(block, x, state, packing)
 
     arrays = dict(p), x, state, packing, shared
     mesh = placement.explicit_mesh(arrays)
     return _run(block, settings, *arrays) if mesh is None else _run_on_mesh(mesh, block, settings, *arrays)
 
 
-def _of_its_class(block: Block, state: Any) -> Any:
+def _state(block: Block, x: jax.Array, state: Any, borders: dict[str, jax.Array]) -> Any:
+    """The state, with all its leading axes."""
     state = block.State() if state is None else state
     if not isinstance(state, block.State):
         wanted, got = (f"{kind.__module__}.{kind.__name__}" for kind in (block.State, type(state)))
         raise TypeError(f"{block.name}: state must be a {wanted}, got {got}. Pass the state that this block returned.")
-    return state
-
-
-def _state(block: Block, x: jax.Array, state: Any, packing: dict[str, jax.Array]) -> Any:
-    """The state, with all its leading axes."""
 
     def checked(field: str, y: Any) -> Any:
         if y is None or (field == "segment_id" and type(y) is int):  # which takes the dtype of segment_ids
@@ -81,7 +78,7 @@ def _state(block: Block, x: jax.Array, state: Any, packing: dict[str, jax.Array]
         name, is_count = f"state.{field}", field in ("position", "segment_id")
         y = checks.array(block.name, name, y, "int" if is_count else "float")
         axes = "" if is_count else "HKV" if field == "recurrence" else "C"
-        return ops.state(block.name, name, y, packing, x.shape[:-1], **{axis: getattr(block, axis) for axis in axes})
+        return ops.state(block.name, name, y, borders, x.shape[:-1], **{axis: getattr(block, axis) for axis in axes})
 
     return state._make(map(checked, state._fields, state))
 
@@ -91,7 +88,6 @@ def _packing(name: str, x: jax.Array, state: Any, options: Options) -> dict[str,
     resets, segment_ids, mask = options.resets, options.segment_ids, options.mask
     before = None if segment_ids is None else state.segment_id
     packing = ops.given(name, None, resets, segment_ids, mask, before, options.cu_seqlens)
-    ops.check_borders(name, options.cu_seqlens, x.shape[-2], options.time_axis_name)
     packing = ops.broadcast(name, packing, x.shape[:-1])
     if "cu_seqlens" in packing:  # the block must know the padding too
         packing["mask"] = documents.covered(packing["cu_seqlens"], x.shape[-2]) & packing.get("mask", True)

@@ -17,6 +17,7 @@ from jaxlin.ops import checks
 
 NAME = "models.generate"
 SHORTEST_PROMPT = 16  # lists are padded to a power of two from here on, so that few lengths are ever compiled
+NO_TOKEN = -(2**31)
 
 
 class Sampler(NamedTuple):
@@ -38,7 +39,6 @@ def generate(
     state: State | None = None,
     dtype: DTypeLike = jnp.bfloat16,
     implementation: Implementation | None = None,
-    scan_layers: bool = False,
 ) -> tuple[jax.Array, State]:
     """The next `steps` tokens of each prompt, [..., steps], and the state that has seen them all.
 
@@ -59,7 +59,7 @@ def generate(
         prompts = np.zeros((*last.shape[:-1], 0), np.int32)
     elif isinstance(prompts, Sequence):
         prompts, mask = _padded(prompts, mask)
-    options: forward.Options = {"mask": mask, "implementation": implementation, "scan_layers": scan_layers}
+    options: forward.Options = {"mask": mask, "implementation": implementation}
     settings, p, ids, state, packing = forward.checked(NAME, parameters, prompts, state, dtype, options)
     kept = True if mask is None or isinstance(mask, jax.core.Tracer) else mask
     if last is None and not np.broadcast_to(kept, ids.shape).any(-1).all():
@@ -133,6 +133,10 @@ def draw(logits: jax.Array, sampler: Sampler, step: jax.Array) -> jax.Array:
     return jnp.where(greedy, likeliest, drawn.astype(jnp.int32))
 
 
+def _is_live(token: jax.Array, stops: jax.Array) -> jax.Array:
+    return (token[..., None] != beside(token[..., None], stops)).all(-1)
+
+
 @forward.program
 def _decode(
     settings: stack.Settings, p: Parameters, state: State, sampler: Sampler, stops: jax.Array | None, written: jax.Array
@@ -143,19 +147,12 @@ def _decode(
     def step(n: jax.Array, token: jax.Array, state: State) -> tuple[jax.Array, State]:
         x = jnp.asarray(state.hidden, settings.dtype)
         drawn = draw(precise(placed(forward.logits(p, x), *spec(x)[:-1])), sampler, n)
-        packing = {} if stops is None else {"mask": (live := ~has_ended(token))[..., None]}
+        packing = {} if stops is None else {"mask": (live := _is_live(token, stops))[..., None]}
         token = drawn if stops is None else jnp.where(live, drawn, token)
         return token, forward.hidden(settings, p, token[..., None], state, packing)[1]
 
-    def has_ended(token: jax.Array) -> jax.Array:
-        return (
-            jnp.zeros_like(token, bool)
-            if stops is None
-            else (token[..., None] == beside(token[..., None], stops)).any(-1)
-        )
-
     def goes_on(carry: tuple[Any, ...]) -> jax.Array:
-        return (carry[0] < steps) if stops is None else (carry[0] < steps) & ~has_ended(carry[1]).all()
+        return (carry[0] < steps) if stops is None else (carry[0] < steps) & _is_live(carry[1], stops).any()
 
     def body(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         n, token, state, written = carry
@@ -165,6 +162,6 @@ def _decode(
     token = jnp.zeros_like(jnp.asarray(state.hidden)[..., 0], jnp.int32)
     token, zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, jnp.int32(0), token, state))
     state = State(tuple(map(stack.filled, state.blocks, zeros.blocks)), stack.like(zeros.hidden, state.hidden))
-    first = jnp.int32(0), token - 1, state, token[..., None] + written
+    first = jnp.int32(0), token + NO_TOKEN, state, token[..., None] + written
     _, _, state, written = jax.lax.while_loop(goes_on, body, first)
     return written, state
