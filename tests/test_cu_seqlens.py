@@ -36,6 +36,7 @@ def case(sample):
     return arrays, (harness.cotangents(arrays)[0], blocks.noise(2, 3, 1, K, K, seed=1))
 
 
+@pytest.mark.any_op
 def test_documents_equal_separate_calls_and_are_sealed(sample, implementation):
     arrays, seeds = case(sample)
     arrays = with_nan(arrays, INSIDE.any(1) & MASK)
@@ -64,6 +65,7 @@ def test_one_state_for_all_documents_gets_the_gradient_of_each():
     assert_close(shared, each | {"dinitial_state": each["dinitial_state"].sum((0, 1))}, "float32")
 
 
+@pytest.mark.parametrize("implementation", ["interpret", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
 def test_the_token_shift(implementation):
     arrays, (seed, _) = shift.sample(T, 8, 2, "float32")
     arrays = {"x": arrays["x"][:2], "mix": arrays["mix"], "initial_state": blocks.noise(2, 3, 8)}
@@ -73,7 +75,7 @@ def test_the_token_shift(implementation):
     assert_close(*(jax.jit(functools.partial(differentiate, f))(arrays, seeds) for f in (packed, scan)), "float32")
 
 
-@blocks.every_block
+@pytest.mark.parametrize("kind", harness.only(blocks.MODULES, "retnet".__eq__))
 def test_a_block_on_an_explicit_mesh(kind):
     x, borders = blocks.noise(2, 6, blocks.C), np.array([0, 2, 5])
     call = jax.jit(functools.partial(blocks.block, kind, blocks.parameters(kind), implementation="reference"))

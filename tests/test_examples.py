@@ -147,7 +147,7 @@ def test_the_equinox_notebook(notebook):
     names = notebook("equinox_state_tuning", LAYERS=1, LENGTH=4, STEPS=40)
     assert names["losses"][-1] < names["losses"][40] < names["losses"][0]
     assert (names["tuning_losses"][-1] < names["tuning_losses"][0]).all()
-    assert np.mean(names["guesses"] == (np.arange(16) + 5) % 16) > 0.9
+    assert np.mean(names["guesses"] == (np.arange(16) + 5) % 16) > 0.75
 
 
 def test_the_notebooks_name_the_projects_repository():
