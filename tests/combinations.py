@@ -2,7 +2,7 @@
 
 Each value of each parameter runs at least once, in the cheapest way. Marks change that:
 
-    pairs         each pair of an op and an implementation runs too, for code that differs in both
+    pairs         each op runs on the kernels too, for code in which they differ
     any_op        one op will do, for code that they all share
     exhaustive    this case does not run, since another shows the same
 
@@ -14,8 +14,6 @@ import zlib
 
 from harness import ARGUMENTS
 
-IMPLEMENTATIONS = "xla", "interpret"
-
 
 def wanted(item):
     """The values, and the pairs of them, that this case would cover."""
@@ -25,14 +23,14 @@ def wanted(item):
         return set()
     if item.get_closest_marker("any_op"):
         return {(n, "an op" if value in ARGUMENTS else value) for n, value in values}
-    paired = [x for x in values if x[1].startswith((*ARGUMENTS, *IMPLEMENTATIONS)) and item.get_closest_marker("pairs")]
+    paired = [x for x in values if x[1].startswith((*ARGUMENTS, "interpret")) and item.get_closest_marker("pairs")]
     return {*values, *itertools.combinations(paired, 2)}
 
 
 def cost(item):
-    """Compiling the XLA form takes longer than interpreting, above all RWKV's. Among equals, tests differ."""
+    """Compiling the XLA form takes longer than interpreting, and RWKV7 longest. Among equals, tests differ."""
     xla = "xla" in item.name.partition("[")[2]
-    return xla and "rwkv" in item.name, xla, zlib.crc32(item.name.encode())
+    return xla and "rwkv" in item.name, xla, "rwkv7" in item.name.partition("[")[2], zlib.crc32(item.name.encode())
 
 
 def left_out(items):

@@ -65,7 +65,11 @@ def test_one_state_for_all_documents_gets_the_gradient_of_each():
     assert_close(shared, each | {"dinitial_state": each["dinitial_state"].sum((0, 1))}, "float32")
 
 
-@pytest.mark.parametrize("implementation", ["interpret", pytest.param("triton", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    "implementation",
+    ["xla", pytest.param("interpret", marks=pytest.mark.exhaustive), pytest.param("triton", marks=pytest.mark.gpu)],
+    indirect=True,
+)
 def test_the_token_shift(implementation):
     arrays, (seed, _) = shift.sample(T, 8, 2, "float32")
     arrays = {"x": arrays["x"][:2], "mix": arrays["mix"], "initial_state": blocks.noise(2, 3, 8)}

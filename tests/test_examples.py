@@ -13,7 +13,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch_files
-from harness import ARGUMENTS, TOLERANCE, sized
+from harness import ARGUMENTS, TOLERANCE, only, sized
 
 import jaxlin
 from benchmarks import report
@@ -118,7 +118,7 @@ MODULES = [*(f"ops.{name}" for name in (*ARGUMENTS, "token_shift_mix")), "device
 MODULES += [f"layers.{name}" for name in ("rwkv7", "rwkv6", "retnet", "flax", "equinox")]
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", only(MODULES, lambda name: not name.startswith("layers") or "flax" in name))
 def test_docstrings(name):
     module = importlib.import_module(f"jaxlin.{name}")
     names = {"jaxlin": jaxlin, "jnp": jax.numpy, name.rpartition(".")[2]: module}

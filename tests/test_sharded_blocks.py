@@ -76,7 +76,7 @@ def unsharded(kind):
     ("kind", "implementation", "mapped"),
     only(
         [("rwkv7", "interpret", False), ("rwkv6", "reference", True), ("retnet", "reference", False)],
-        lambda kind, *_: kind == "rwkv7",
+        lambda kind, *_: kind == "rwkv6",
     ),
 )
 def test_fsdp_with_tensor_parallelism_gives_the_same_results_and_moves_no_activation(kind, implementation, mapped):
