@@ -48,6 +48,13 @@ def test_ragged_prompts_get_their_likeliest_tokens_and_go_on_from_the_state(kind
     assert_close(by_path(state), by_path(want), "float32")
 
 
+@pytest.mark.exhaustive
+def test_decoding_on_the_kernels(kernels):
+    got, want = (generate(PROMPTS, STEPS, stop=3, implementation=name) for name in (kernels, "reference"))
+    assert got[0].tolist() == want[0].tolist()
+    assert_close(by_path(got[1]), by_path(want[1]), "float32")
+
+
 def test_each_row_stops_on_its_own_and_can_take_another_turn():
     free = generate(PROMPTS, STEPS)[0].tolist()
     stop = [free[0][1], 99]

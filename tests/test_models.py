@@ -12,6 +12,7 @@ import tiny
 from blocks import by_path, noise
 from flax import nnx
 from harness import assert_close, assert_identical
+from jax.flatten_util import ravel_pytree
 from tiny import EXACT, TOKENS, VOCABULARY, both
 
 from jaxlin import layers, models
@@ -106,7 +107,8 @@ def test_scanned_layers_carry_their_states_and_ids(kind):
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @rwkv7_first
-@pytest.mark.parametrize("scan_layers", [pytest.param(False, marks=exhaustive), True])
+@pytest.mark.parametrize("scan_layers", [False, True])
+@exhaustive
 def test_fsdp_with_tensor_parallelism(kind, scan_layers, tmp_path):
     mesh = jax.make_mesh((2, 2), ("data", "model"))
     models.save(tiny.parameters(kind), tmp_path / "model.safetensors")
@@ -137,12 +139,15 @@ def test_the_loss_over_split_time(scan_layers):
     assert_same(jax.jit(jax.value_and_grad(loss))(tiny.parameters(), *padded), expected("rwkv7"))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.gpu
+@exhaustive
+@pytest.mark.parametrize(("dtype", "options"), [("bfloat16", {"scan_layers": True, "remat": True}), ("float16", {})])
 @both
-def test_the_kernels_in_16_bits(kind, dtype):
-    value = models.loss(tiny.parameters(kind), TOKENS, TARGETS, dtype=dtype)
-    np.testing.assert_allclose(value, expected(kind)[0], rtol=0.02)
+def test_the_kernels_in_16_bits(kernels, kind, dtype, options):
+    loss = functools.partial(models.loss, dtype=dtype, implementation=kernels, **options)
+    tokens, targets = np.tile(TOKENS, 3), np.pad(TARGETS, ((0, 0), (0, 14)), constant_values=-1)  # so that norms fuse
+    (value, gradients), want = jax.jit(jax.value_and_grad(loss))(tiny.parameters(kind), tokens, targets), expected(kind)
+    np.testing.assert_allclose(value, want[0], rtol=0.02)
+    assert_close({"all": ravel_pytree(gradients)[0]}, {"all": ravel_pytree(want[1])[0]}, all=0.2)
 
 
 @both

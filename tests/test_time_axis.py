@@ -77,7 +77,8 @@ def test_resets_with_no_initial_state_and_no_type_checks(sample, implementation)
     assert_right(implementation, 4, arrays, {"resets": PLACES == [[30], [59], [0]]}, check_vma=False)
 
 
-@pytest.mark.parametrize("op", harness.only(harness.ARGUMENTS, lambda op: op == "retention"))
+@pytest.mark.parametrize("op", harness.ARGUMENTS)
+@pytest.mark.exhaustive
 def test_each_device_cuts_its_tokens_into_stretches(op):
     arrays = harness.sample(op, 1600, 16, 16, "float32", (1,), 1, log_w=-0.001, log_gamma=-0.001, a=0.01)
     assert_right("interpret", 2, arrays, {})
