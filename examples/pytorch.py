@@ -9,7 +9,7 @@ import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from jaxlin.kernels import passes
-from jaxlin.kernels.hopper.tma import descriptor_form
+from jaxlin.kernels.hopper import descriptors
 from jaxlin.kernels.plans import GPU, Arrays, Buffer, Compute, Launch, Plan, saved
 from jaxlin.kernels.recurrences import RWKV7
 
@@ -21,12 +21,11 @@ def each(function: Any, x: Any) -> Any:
     return tuple(each(function, y) for y in x) if isinstance(x, tuple) else None if x is None else function(x)
 
 
-def descriptor(x: torch.Tensor) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, *descriptor_form(x.ndim, x.element_size()))
-
-
 def launch(step: Launch, arrays: Arrays) -> Arrays:
     written = {}
+
+    def descriptor(x: torch.Tensor) -> TensorDescriptor:
+        return TensorDescriptor(x, *descriptors.form(x.shape, x.element_size(), step.ragged))
 
     def allocate(buffer: Buffer) -> torch.Tensor:
         x = torch.empty(buffer.shape, dtype=getattr(torch, buffer.dtype))

@@ -1,87 +1,148 @@
-"""`cu_seqlens`: packed documents that each have a first and a last state.
-
-Each document moves to the start of a *piece* of tokens, so that no piece holds two. A scan then gives the pieces to a
-back end in turn, and swaps the state where a document starts.
-"""
+"""`cu_seqlens`: packed documents that each have a first and a last state."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxlin.kernels.plans import Arrays
-from jaxlin.packing import Packing
-from jaxlin.sharding import vary_like
+from jaxlin.kernels.recurrences import Recurrence
+from jaxlin.packing import Packing, unmasked_before
 
-PIECE = 64  # tokens: a chunk of the kernels
+PIECE = 64  # places: a whole number of every kernel's chunks
+
+type Backend = Callable[..., tuple[Any, jax.Array]]
 
 
-def settled(cu_seqlens: jax.Array, T: int) -> jax.Array:
+class Places(NamedTuple):
+    """The packing of kernels/documents.py."""
+
+    resets: jax.Array
+    mask: jax.Array
+    tokens: jax.Array
+    borders: jax.Array
+
+
+def masked(options: dict[str, jax.Array], T: int) -> dict[str, jax.Array]:
+    """An op's options, with the tokens that are in no document of `cu_seqlens` masked."""
+    if "cu_seqlens" not in options:
+        return options
+    borders = _settled(options["cu_seqlens"], T)
+    t = jax.lax.broadcast_to_rank(_range(T), borders.ndim)
+    return options | {"mask": (borders[..., :1] <= t) & (t < borders[..., -1:]) & options.get("mask", True)}
+
+
+def places(cu_seqlens: jax.Array, mask: jax.Array, size: int = PIECE) -> Places:
+    """Each document starts a *piece* of so many places. The first and the last take the padding."""
+
+    def row(borders: jax.Array, mask: jax.Array) -> Places:
+        T, inner = len(mask), borders[1:-1]
+        begins, ends = jnp.pad(inner, (1, 0)), jnp.pad(inner, (0, 1), constant_values=T)
+        pieces = jnp.maximum(-((begins - ends) // size), 1)
+        starts = size * (jnp.cumsum(pieces) - pieces)
+        piece = size * _range(T // size + len(ends))  # a document fills all of its own but the last
+        document = _last_up_to(starts, piece)
+        tokens = (piece + (begins - starts)[document])[:, None] + _range(size)[None]
+        tokens = jnp.where(tokens < ends[document, None], tokens, -1).ravel()
+        table = jnp.stack([starts, starts + ends - begins, ends, jnp.full_like(ends, T)], -1)
+        return Places(jnp.zeros_like(tokens, bool), (tokens >= 0) & mask[tokens], tokens, table)
+
+    return _on_rows(row, _settled(cu_seqlens, mask.shape[-1]), mask)
+
+
+def scan(
+    backend: Backend, declared: Recurrence, cu_seqlens: jax.Array, inputs: Arrays, states: jax.Array, packing: Packing
+) -> tuple[jax.Array, jax.Array]:
+    """A back end in JAX on each document: on the pieces in turn, with the state swapped where a document starts."""
+    lead, T = packing.mask.ndim - 1, packing.mask.shape[-1]
+    size = min(PIECE, T)
+    _, mask, tokens, borders = places(cu_seqlens, packing.mask, size)
+
+    def ways(borders: jax.Array) -> tuple[jax.Array, ...]:
+        """Each piece's document and whether that starts there, each token's place, and each document's last piece."""
+        (starts, stops, ends, _), piece, t = borders.T, size * _range(tokens.shape[-1] // size), _range(T)
+        document, own = _last_up_to(starts, piece), _last_up_to(ends - stops + starts, t)
+        return document, piece == starts[document], t + (stops - ends)[own], jnp.maximum(stops - 1, starts) // size
+
+    def in_pieces(x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x.reshape(*x.shape[:lead], -1, size, *x.shape[lead + 1 :]), lead, 0)
+
+    def step(state: jax.Array, piece: Any) -> tuple[jax.Array, Any]:
+        sequences, mask, first, starts = piece
+        state = jnp.where(jnp.expand_dims(starts, range(lead, state.ndim)), first, state)
+        out, state = backend({**inputs, **sequences}, state, Packing(jnp.zeros_like(mask), mask))
+        return state, (out, state)
+
+    document, starts, place, last = _on_rows(ways, borders, lead=lead)
+    pieces = jax.tree.map(in_pieces, ({name: _taken(inputs[name], tokens) for name in declared.sequences}, mask))
+    firsts = jnp.moveaxis(_taken(states, document), lead, 0)
+    found = jax.lax.scan(step, firsts[0], (*pieces, firsts, jnp.moveaxis(starts, lead, 0)))[1]
+    outs, ends = (jnp.moveaxis(x, 0, lead) for x in found)
+    return _taken(jax.lax.collapse(outs, lead, lead + 2), place), _taken(ends, last)
+
+
+def shift(
+    backend: Backend, cu_seqlens: jax.Array, inputs: Arrays, states: jax.Array, mask: jax.Array, has_state: bool
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    """The token shift of each document. Its first token is a reset, and is then mixed again with the state."""
+    x, T = inputs["x"], mask.shape[-1]
+
+    def ends(borders: jax.Array, mask: jax.Array) -> tuple[jax.Array, ...]:
+        """Each document's first and last unmasked token, or T, and the resets."""
+        after = jax.lax.cummin(jnp.where(mask, _range(T), T), reverse=True)
+        first, last = after.at[borders[:-1]].get(mode="fill", fill_value=T), unmasked_before(mask)[borders[1:]]
+        first, last = (jnp.where(first < borders[1:], t, T) for t in (first, last))
+        return first, last, (first[:, None] == _range(T)[None]).any(0)
+
+    def put(y: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+        return y.at[rows].set(values.astype(y.dtype), mode="drop")
+
+    first, last, resets = _on_rows(ends, _settled(cu_seqlens, T), mask)
+    mixed, _ = backend(inputs, jnp.zeros_like(states[..., 0, :]), Packing(resets, mask))
+    seen = (first < T)[..., None]
+    if has_state and "delta" not in inputs:
+        token = _taken(x, first).astype(states.dtype)
+        delta, mixes = jnp.where(seen, states, 0)[..., None, :] - token, jnp.unstack(inputs["mix"], axis=-2)
+        values = (token + delta * mix[..., None, None, :] for mix in mixes)
+        mixed = tuple(_on_rows(put, y, first, new, lead=mask.ndim - 1) for y, new in zip(mixed, values, strict=True))
+    return mixed, jnp.where(seen, _taken(x, last)[..., 0, :].astype(states.dtype), states)
+
+
+def counts(cu_seqlens: jax.Array, mask: jax.Array, before: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """How many unmasked tokens a document has up to and with each token, and in all. It had so many `before`."""
+
+    def row(borders: jax.Array, mask: jax.Array, before: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total = jnp.pad(jnp.cumsum(mask, dtype=before.dtype), (1, 0))
+        offsets, own = before - total[borders[:-1]], _last_up_to(borders[:-1], _range(len(mask)))
+        return total[1:] + offsets[own], total[borders[1:]] + offsets
+
+    return _on_rows(row, _settled(cu_seqlens, mask.shape[-1]), mask, before)
+
+
+def _settled(cu_seqlens: jax.Array, T: int) -> jax.Array:
     """Borders that rise from 0 to at most T. Only traced ones can need this."""
     inside = jnp.clip(cu_seqlens, 0, min(T, jnp.iinfo(cu_seqlens.dtype).max))
     return jax.lax.cummax(inside.astype(jnp.int32), cu_seqlens.ndim - 1)
 
 
-def covered(cu_seqlens: jax.Array, T: int) -> jax.Array:
-    """bool [..., T]: the tokens that are in a document."""
-    borders = settled(cu_seqlens, T)
-    t = jax.lax.broadcast_to_rank(jnp.arange(T), borders.ndim)
-    return (borders[..., :1] <= t) & (t < borders[..., -1:])
+def _range(n: int) -> jax.Array:
+    return jnp.arange(n, dtype=jnp.int32)
 
 
-def each(
-    backend: Callable[..., tuple[Any, jax.Array]],
-    sequences: Arrays,
-    others: Arrays,
-    states: jax.Array,
-    cu_seqlens: jax.Array,
-    packing: Packing | None,
-) -> tuple[Any, jax.Array]:
-    """`backend(sequences | others, state, packing)` for each document. The states are [..., N, ...]."""
-    lead = cu_seqlens.ndim - 1
-    T, N = next(iter(sequences.values())).shape[lead], cu_seqlens.shape[-1] - 1
-    size = min(PIECE, T)
-    count = T // size + N  # pieces: a document fills all of its own but the last, and has at least one
-    layout = functools.partial(_layout, T=T, size=size, count=count)
-    for _ in range(lead):
-        layout = jax.vmap(layout)
-    source, place, document, starts, last = layout(settled(cu_seqlens, T))
-
-    def taken(x: jax.Array, indices: jax.Array) -> jax.Array:
-        """Along the axis after the leading ones, with zeros past its end."""
-        indices = jnp.expand_dims(indices, range(lead + 1, x.ndim))
-        return jnp.take_along_axis(x, indices, lead, mode="fill", fill_value=x.dtype.type(0).item())
-
-    def in_pieces(x: jax.Array) -> jax.Array:
-        x = taken(x, source)
-        return jnp.moveaxis(x.reshape(*x.shape[:lead], count, size, *x.shape[lead + 1 :]), lead, 0)
-
-    def step(state: jax.Array, piece: Any) -> tuple[jax.Array, Any]:
-        tokens, mask, first, starts = piece
-        state = jnp.where(jnp.expand_dims(starts, range(lead, state.ndim)), first, state)
-        out, state = backend({**others, **tokens}, state, Packing(jnp.zeros_like(mask), mask))
-        return state, (out, state)
-
-    mask = vary_like(jnp.ones_like(place, bool) if packing is None else packing.mask, states)
-    firsts, starts = jnp.moveaxis(taken(states, document), lead, 0), jnp.moveaxis(starts, lead, 0)
-    found = jax.lax.scan(step, firsts[0], (*jax.tree.map(in_pieces, (sequences, mask)), firsts, starts))[1]
-    outs, ends = jax.tree.map(lambda x: jnp.moveaxis(x, 0, lead), found)
-    return jax.tree.map(lambda x: taken(jax.lax.collapse(x, lead, lead + 2), place), outs), taken(ends, last)
+def _last_up_to(rising: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.searchsorted(rising, x, "right", method="scan_unrolled") - 1
 
 
-def _layout(borders: jax.Array, T: int, size: int, count: int) -> tuple[jax.Array, ...]:
-    """Each place's token and each token's place, or one past the end. Then each piece's document, whether it starts
-    there, and each document's last piece.
-    """
-    lengths, t = jnp.diff(borders), jnp.arange(T)
-    pieces = jnp.maximum(-(-lengths // size), 1)
-    ends = jnp.cumsum(pieces)
-    first = ends - pieces
-    document = jnp.searchsorted(first, jnp.arange(count), "right") - 1
-    offset = (jnp.arange(count) - first[document])[:, None] * size + jnp.arange(size)[None]
-    source = jnp.where(offset < lengths[document, None], borders[document, None] + offset, T)
-    own = jnp.clip(jnp.searchsorted(borders, t, "right") - 1, 0, len(lengths) - 1)
-    place = jnp.where(covered(borders, T), first[own] * size + t - borders[own], count * size)
-    return source.ravel(), place, document, offset[:, 0] == 0, ends - 1
+def _taken(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """Along the axis after the leading ones, with zeros outside it."""
+    axis, zero = indices.ndim - 1, x.dtype.type(0).item()
+    indices = jnp.expand_dims(indices, range(axis + 1, x.ndim))
+    return jnp.take_along_axis(x, indices, axis, mode="fill", fill_value=zero, wrap_negative_indices=False)
+
+
+def _on_rows(function: Callable[..., Any], *arrays: jax.Array, lead: int | None = None) -> Any:
+    """Mapped over so many leading axes: by default, all but the last of the first array."""
+    axes = range(arrays[0].ndim - 1 if lead is None else lead)
+    return functools.reduce(lambda f, _: jax.vmap(f), axes, function)(*arrays)

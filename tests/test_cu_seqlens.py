@@ -49,10 +49,23 @@ def test_documents_equal_separate_calls_and_are_sealed(sample, implementation):
     assert_identical(got["state"][0, 1], arrays["initial_state"][0, 1])
 
     arrays["k"][1, 10], arrays["initial_state"][1, 0] = np.nan, np.inf
-    spoilt, others = run(arrays), ~np.stack([0 * MASK, INSIDE[1, 0]]).astype(bool)
+    spoilt, others = run(arrays), np.arange(T) >= np.array([[0], [70]])
     assert np.isnan(spoilt["state"][1, 0]).any()
     assert_identical(*({name: y[others] for name, y in harness.per_token(x).items()} for x in (spoilt, got)))
     assert_identical(*([x[name][1, 1:] for name in ("state", "dinitial_state")] for x in (spoilt, got)))
+
+
+@pytest.mark.gpu
+@pytest.mark.pairs
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("K", "V"), [(64, 64), (24, 40), (128, 128), (136, 256)])
+def test_many_documents_with_harsh_and_careful_chunks(sample, gpu_kernels, K, V, dtype):
+    arrays = harness.with_careful_chunks(sample(T=700, K=K, V=V, dtype=dtype, H=2))
+    if "log_w" in arrays:
+        arrays["log_w"][:, [130, 270]] = -7
+    borders = np.array([[0, 0, 1, 65, 129, 600, 700], [5, 64, 64, 300, 301, 650, 650]])
+    arrays["initial_state"], dstate = blocks.noise(2, 2, 6, 2, K, V)
+    harness.check(gpu_kernels, arrays, (harness.cotangents(arrays)[0], dstate), cu_seqlens=borders)
 
 
 def test_one_state_for_all_documents_gets_the_gradient_of_each():
@@ -76,7 +89,8 @@ def test_the_token_shift(implementation):
     packed = functools.partial(shift.stacked, implementation, cu_seqlens=BORDERS, mask=MASK)
     scan = functools.partial(one_by_one, functools.partial(shift.stacked, "reference"), MASK)
     seeds = seed[:, :2], blocks.noise(2, 3, 8, seed=1)
-    assert_close(*(jax.jit(functools.partial(differentiate, f))(arrays, seeds) for f in (packed, scan)), "float32")
+    with jax.enable_x64():  # which must not widen the indices
+        assert_close(*(jax.jit(functools.partial(differentiate, f))(arrays, seeds) for f in (packed, scan)), "float32")
 
 
 @pytest.mark.parametrize("kind", harness.only(blocks.MODULES, "retnet".__eq__))

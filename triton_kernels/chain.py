@@ -49,6 +49,8 @@ def chain(
 
 def entering(job: Job, summary: Plan, state: str, name: str, reverse: bool, exchange: bool) -> Plan:
     """From the `state` that a pass starts with, the one that enters each stretch, under this `name`."""
+    if job.documents:
+        return [Compute(name, lambda xp, x: xp.swapaxes(x, 1, 2), (state,))]
     if job.stretches == 1 and not exchange:
         return [Compute(name, lambda _, x: x[:, :, None], (state,))]
     width = job.K if job.recurrence.low_rank else 1

@@ -21,6 +21,8 @@ DELETED = tl.constexpr(1 << 16)  # this token is masked out
 CHUNK_RESETS = tl.constexpr(1 << 17)  # some token of this chunk is a reset
 CHUNK_DELETES = tl.constexpr(1 << 18)  # some token of this chunk is masked out
 
+ARRAYS = "words", "tokens", "borders"  # a chunked recurrence's `packing_ptrs`. The last two are those of documents.py
+
 
 def plan(chunk: int) -> Compute:
     """`words` [batch, chunks, chunk], from `resets` and `mask`."""

@@ -42,7 +42,7 @@ class Launch(NamedTuple):
     """A kernel, with its parameters by name. The others are None.
 
     An array goes to a parameter with `_ptr` in its name as a pointer, and to any other as a descriptor in the form of
-    `hopper.tma.descriptor_form`.
+    `hopper.descriptors.form`.
     """
 
     kernel: Any
@@ -52,6 +52,7 @@ class Launch(NamedTuple):
     scalars: dict[str, Any]
     warps: int = 4
     stages: int = 1
+    ragged: int | None = None  # the T of the descriptors that end where the program's document does
 
     def operands(self, arrays: Arrays) -> dict[str, Any]:
         """The arguments that are neither written nor scalars. A tuple keeps only the arrays that are there."""
@@ -121,6 +122,8 @@ class Job:
     packed: bool
     has_state: bool  # whether the forward pass starts from anything but zeros
     across_devices: bool  # if not, nothing reads the map of the stretch that a pass ends in
+    places: int  # T, unless there are the documents of documents.py
+    documents: bool
     stretches: int = 1  # a framework may run the passes on different batches, so nothing saved may depend on this
 
     @property

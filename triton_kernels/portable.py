@@ -29,13 +29,13 @@ def operand_dtype(job: Job) -> str:
 
 def for_each(job: Job, tokens: int, name: str, size: int, dtype: str | None = None) -> Buffer:
     """Room for `size` elements for each head and each so many tokens, by default in the operands' dtype."""
-    return Buffer(name, (job.batch, job.H, triton.cdiv(job.T, tokens) * size), dtype or operand_dtype(job))
+    return Buffer(name, (job.batch, job.H, triton.cdiv(job.places, tokens) * size), dtype or operand_dtype(job))
 
 
 def launch(
     job: Job, kernel: Any, blocks: Blocks, grid: tuple[int, ...], reads: dict, writes: dict, **scalars: Any
 ) -> Plan:
-    scalars |= {"T": job.T, "H": job.H, "K": job.K, "V": job.V, "OPERAND": getattr(tl, operand_dtype(job))}
+    scalars |= {"T": job.places, "H": job.H, "K": job.K, "V": job.V, "OPERAND": getattr(tl, operand_dtype(job))}
     scalars |= {"CHUNK": blocks.chunk, "BLOCK_K": blocks.k, "BLOCK_V": blocks.v}
-    reads = reads | {"packing_ptr": "words"}
+    reads = reads | {"packing_ptrs": packing.ARRAYS}
     return [packing.plan(blocks.chunk), Launch(kernel, grid, reads, writes, scalars, blocks.warps, blocks.stages)]

@@ -71,7 +71,7 @@ def _pick(ptrs: tl.tuple | None, n: tl.tensor) -> tl.tensor | None:
 @triton.jit
 def retention_scan(
     input_ptrs: tl.tuple,  # the q, the k and the v of each scan, and each head's log_gamma and scale
-    packing_ptr: tl.tensor | None,
+    packing_ptrs: tl.tuple | None,
     first_ptrs: tl.tuple | None,  # the state that each scan starts from
     last_ptr: tl.tensor | None,  # where the first scan ends
     states_ptr: tl.tensor | None,  # each interval's S: to save, or in reverse for the last of three scans to replay
@@ -91,8 +91,9 @@ def retention_scan(
     """Walk one block of one head's state through time, in one of several scans that have the same types."""
     SCANS: tl.constexpr = len(input_ptrs[0])
     REPLAY: tl.constexpr = SCANS == 3
-    scan, (first, stop), per_interval = tl.program_id(0) % SCANS, stretch(tl.cdiv(T, CHUNK), CHUNK), INTERVAL // CHUNK
+    scan, per_interval = tl.program_id(0) % SCANS, INTERVAL // CHUNK
     head, block, keys, values = state_block(tl.program_id(0) // SCANS, K, V, BLOCK_K, BLOCK_V)
+    first, stop = stretch(tl.cdiv(T, CHUNK), CHUNK, packing_ptrs, head // H)
     q_ptr, k_ptr, v_ptr = _pick(input_ptrs[0], scan), _pick(input_ptrs[1], scan), _pick(input_ptrs[2], scan)
     log_gamma, scale = head_constants(input_ptrs[3], head)
     replays = scan == SCANS - 1 if REPLAY else False
@@ -102,7 +103,7 @@ def retention_scan(
 
     # A reset is a factor of 0, which lets a NaN through to the end. Then a slower, sealed walk repeats the work.
     finite = False
-    for sealed in tl.static_range(2 if packing_ptr is not None and not REVERSE else 1):
+    for sealed in tl.static_range(2 if packing_ptrs is not None and not REVERSE else 1):
         if not finite:
             # The state is kept transposed, on the left of its products, where the tensor cores read it from registers.
             S = load_matrix(_pick(first_ptrs, scan), own(head), keys, values).T
@@ -122,10 +123,10 @@ def retention_scan(
                     state, place = S.to(OPERAND).T, head * tl.cdiv(T, INTERVAL) + interval
                     if chunk % per_interval == 0:
                         store_matrix(states_ptr, place, keys, values, state)
-                tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
+                tokens, word = chunk_rows(packing_ptrs, head, chunk, T, H, CHUNK)
                 q, k = operand(load(q_ptr, tokens, keys), OPERAND), operand(load(k_ptr, tokens, keys), OPERAND)
                 v = operand(load(v_ptr, tokens, values), OPERAND)
-                p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
+                p, n = _counts(tokens, T - chunk * CHUNK, packing_ptrs is not None)
                 entering, leaving, D, decay = _powers(log_gamma, p, n, word, reverse)
                 reading = tl.where(reverse, leaving, scale * entering)
                 writing = tl.where(reverse, scale * entering, leaving)
@@ -151,7 +152,7 @@ def retention_scan(
 @triton.jit
 def retention_head_gradients(
     input_ptrs: tl.tuple,  # q, k, v, and each head's log_gamma and scale
-    packing_ptr: tl.tensor | None,
+    packing_ptrs: tl.tuple | None,
     dout_ptr: tl.tensor,
     initial_ptr: tl.tensor | None,
     dfinal_ptr: tl.tensor | None,
@@ -175,12 +176,12 @@ def retention_head_gradients(
     head, _, keys, values = state_block(tl.program_id(0), K, V, BLOCK_K, BLOCK_V)
     (log_gamma, scale), S = head_constants(constants_ptr, head), load_matrix(initial_ptr, own(head), keys, values)
     tangent, dlog_gamma, dscale = tl.zeros_like(S), 0.0, 0.0
-    first, stop = stretch(tl.cdiv(T, CHUNK), CHUNK)
+    first, stop = stretch(tl.cdiv(T, CHUNK), CHUNK, packing_ptrs, head // H)
     for chunk in range(first, stop):
-        tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
+        tokens, word = chunk_rows(packing_ptrs, head, chunk, T, H, CHUNK)
         q, k = load(q_ptr, tokens, keys), load(k_ptr, tokens, keys)
         v, dO = load(v_ptr, tokens, values), load(dout_ptr, tokens, values)
-        p, n = _counts(tokens, T - chunk * CHUNK, packing_ptr is not None)
+        p, n = _counts(tokens, T - chunk * CHUNK, packing_ptrs is not None)
         entering, leaving, D, decay = _powers(log_gamma, p, n, word, False)
         pairs = fine_dot(q, k.T, None, PARTS) * D * fine_dot(dO, v.T, None, PARTS)
         from_state = tl.sum(fine_dot(q, S, None, PARTS) * entering * dO, 1)

@@ -39,7 +39,7 @@ def rwkv_gradients(
     dout_ptrs: tl.tuple,  # dout and dX
     state_ptrs: tl.tuple,  # each chunk's S and dS+, transposed
     inverse_ptr: tl.tensor | None,  # if given, redo only the careful chunks, with dP in two parts
-    packing_ptr: tl.tensor | None,
+    packing_ptrs: tl.tuple | None,
     dquery_ptrs: tl.tuple,
     dkey_ptrs: tl.tuple,
     dlog_w_ptrs: tl.tuple,
@@ -67,8 +67,8 @@ def rwkv_gradients(
         place, keys = tiles.split_block(n, BLOCK_K, K)
         if not CAREFUL or was_careful(inverse_ptr, place, CHUNK):
             head, chunk = place // tl.cdiv(T, CHUNK), place % tl.cdiv(T, CHUNK)
-            tokens, word = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
-            stack = chunk_stack(packing_ptr, head, chunk, T, H, CHUNK, HEIGHT)
+            tokens, word = chunk_rows(packing_ptrs, head, chunk, T, H, CHUNK)
+            stack = chunk_stack(packing_ptrs, head, chunk, T, H, CHUNK, HEIGHT)
 
             dP, dQ = tl.zeros([ROWS, ROWS], tl.float32), tl.zeros([ROWS, BLOCK_K], tl.float32)
             dW, through = dQ, tl.zeros([BLOCK_V, BLOCK_K], tl.float32)

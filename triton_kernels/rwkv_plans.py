@@ -82,7 +82,7 @@ def backward(job: Job) -> Plan:
     results = {"dquery_ptrs": stacks["query_ptrs"], "dkey_ptrs": stacks["key_ptrs"], "dlog_w_ptrs": ("log_w",)}
     fresh = {parameter: job.gradients(*names) for parameter, names in results.items()}
     du = {"du_ptr": for_each(job, blocks.chunk, "du", job.K, "float32") if job.recurrence.bonus else None}
-    count = job.heads * triton.cdiv(job.T, blocks.chunk) * triton.cdiv(job.K, blocks.k)
+    count = job.heads * triton.cdiv(job.places, blocks.chunk) * triton.cdiv(job.K, blocks.k)
     plan = [*_scan(job, "dout", "first", True, True, **scanned), masks]
     plan += portable.launch(job, rwkv_gradients, blocks, (count,), reads, fresh | du)
     if may_be_careful(height, getattr(tl, operand_dtype(job))):
@@ -125,7 +125,7 @@ def _ahead(job: Job) -> Plan:
     writes = {"score_ptrs": _scores(job), "decayed_ptrs": decayed}
     return [
         masks,
-        *portable.launch(job, rwkv_scores, blocks, (job.heads * triton.cdiv(job.T, blocks.chunk),), reads, writes),
+        *portable.launch(job, rwkv_scores, blocks, (job.heads * triton.cdiv(job.places, blocks.chunk),), reads, writes),
     ]
 
 

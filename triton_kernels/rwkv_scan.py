@@ -147,7 +147,7 @@ def rwkv_scan(
     u_ptr: tl.tensor | None,
     masks_ptr: tl.tensor,
     v_ptr: tl.tensor,  # in reverse, dout
-    packing_ptr: tl.tensor | None,
+    packing_ptrs: tl.tuple | None,
     known_score_ptrs: tl.tuple | None,  # without them the scan forms its own, and may save those in `score_ptrs`
     first_ptr: tl.tensor | None,  # the initial state, or in reverse the gradient of the final one
     last_ptr: tl.tensor,
@@ -177,7 +177,8 @@ def rwkv_scan(
     operand_ptrs = (query_ptrs, key_ptrs, None) if decayed_ptrs is None else decayed_ptrs
     reader_ptrs, writer_ptrs = operand_ptrs[1 if REVERSE else 0], operand_ptrs[0 if REVERSE else 1]
     head, values = tiles.split_block(tl.program_id(0), BLOCK_V, V)
-    (start, stop), S, M = stretch(tl.cdiv(T, CHUNK), CHUNK), (), (tl.full([BLOCK_K], 1.0, tl.float32),) * BLOCKS
+    start, stop = stretch(tl.cdiv(T, CHUNK), CHUNK, packing_ptrs, head // H)
+    S, M = (), (tl.full([BLOCK_K], 1.0, tl.float32),) * BLOCKS
     for n in tl.static_range(BLOCKS):
         S += (load_matrix(first_ptr, own(head), block_columns(n, BLOCK_K, K), values).T,)
     entering, leaving = (), (whole_spans(masks_ptr, tl.arange(0, CHUNK), False, CHUNK),) * HEIGHT
@@ -188,9 +189,9 @@ def rwkv_scan(
     tl.assume(start < stop)  # a way round the loop would make every product in it wait
     for step in tl.range(start, stop, disable_licm=True):
         chunk = start + stop - 1 - step if REVERSE else step
-        (tokens, word), place = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK), head * tl.cdiv(T, CHUNK) + chunk
+        (tokens, word), place = chunk_rows(packing_ptrs, head, chunk, T, H, CHUNK), head * tl.cdiv(T, CHUNK) + chunk
         if known_score_ptrs is None:
-            stack = chunk_stack(packing_ptr, head, chunk, T, H, CHUNK, HEIGHT)
+            stack = chunk_stack(packing_ptrs, head, chunk, T, H, CHUNK, HEIGHT)
             P, careful = chunk_scores(
                 query_ptrs, key_ptrs, log_w_ptr, u_ptr, masks_ptr, head, tokens, stack, K, BLOCK_K, OPERAND
             )
@@ -198,8 +199,8 @@ def rwkv_scan(
         else:
             P = load_scores(known_score_ptrs, place, CHUNK)
             careful = was_careful(known_score_ptrs[3], place, CHUNK) if CARE else False
-        if packing_ptr is not None and not REVERSE:
-            first_word = tiles.load_words(packing_ptr, head, chunk, 0, T, H, CHUNK)
+        if packing_ptrs is not None and not REVERSE:
+            first_word = tiles.load_words(packing_ptrs, head, chunk, 0, T, H, CHUNK)
             S = [tl.where(reads_state(first_word), block, 0.0) for block in S]  # type: ignore[var-annotated]
 
         v = operand(load(v_ptr, tokens, values), OPERAND).T
@@ -248,10 +249,10 @@ def rwkv_scan(
                         S = _pushed(S, S[0] + _of_low_keys(key_ptrs, leaving, log_w_ptr, tokens, keys, word, (v, U)))  # type: ignore[misc]
             store(solved_ptr, tokens, values, U.T)
         store(out_ptr, tokens, values, out.T)
-        if packing_ptr is not None and not REVERSE:
+        if packing_ptrs is not None and not REVERSE:
             if first_word & CHUNK_RESETS != 0:
                 if not is_finite(S):
-                    pointers = query_ptrs, key_ptrs, log_w_ptr, v_ptr, packing_ptr
+                    pointers = query_ptrs, key_ptrs, log_w_ptr, v_ptr, packing_ptrs
                     S = last_document(*pointers, head, chunk, values, T, H, K, CHUNK, BLOCK_K)
 
     for n in tl.static_range(BLOCKS):

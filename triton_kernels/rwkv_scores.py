@@ -108,7 +108,7 @@ def rwkv_scores(
     log_w_ptr: tl.tensor,
     u_ptr: tl.tensor | None,
     masks_ptr: tl.tensor,
-    packing_ptr: tl.tensor | None,
+    packing_ptrs: tl.tuple | None,
     score_ptrs: tl.tuple,
     decayed_ptrs: tl.tuple | None,  # R and A, K and B, and each chunk's exp(g)
     T: tl.tensor,
@@ -122,8 +122,8 @@ def rwkv_scores(
 ) -> None:
     """One chunk's scores, ahead of the scan, and what else its blocks of V would all repeat."""
     head, chunk = tl.program_id(0) // tl.cdiv(T, CHUNK), tl.program_id(0) % tl.cdiv(T, CHUNK)
-    tokens, _ = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK)
-    stack = chunk_stack(packing_ptr, head, chunk, T, H, CHUNK, len(key_ptrs))
+    tokens, _ = chunk_rows(packing_ptrs, head, chunk, T, H, CHUNK)
+    stack = chunk_stack(packing_ptrs, head, chunk, T, H, CHUNK, len(key_ptrs))
     scores, _ = chunk_scores(
         query_ptrs, key_ptrs, log_w_ptr, u_ptr, masks_ptr, head, tokens, stack, K, BLOCK_K, OPERAND
     )

@@ -26,7 +26,7 @@ def last_document(
     key_ptrs: tl.tuple,
     log_w_ptr: tl.tensor,
     v_ptr: tl.tensor,
-    packing_ptr: tl.tensor,
+    packing_ptrs: tl.tuple,
     head: tl.tensor,
     chunk: tl.tensor,
     values: Columns,
@@ -41,9 +41,9 @@ def last_document(
     for n in tl.static_range((K + BLOCK_K - 1) // BLOCK_K):
         keys += (block_columns(n, BLOCK_K, K),)
     S = [tl.zeros([values.places.shape[0], BLOCK_K], tl.float32) for _ in keys]
-    first = document(load_words(packing_ptr, head, chunk, CHUNK - 1, T, H, CHUNK))[0]
+    first = document(load_words(packing_ptrs, head, chunk, CHUNK - 1, T, H, CHUNK))[0]
     for i in range(first, tl.minimum(T - chunk * CHUNK, CHUNK)):
-        present = load_words(packing_ptr, head, chunk, i, T, H, CHUNK) & DELETED == 0
+        present = load_words(packing_ptrs, head, chunk, i, T, H, CHUNK) & DELETED == 0
         row = (tl.cast(head // H, tl.int64) * T + chunk * CHUNK + i) * H + head % H
         v, u, stepped = load_vector(v_ptr, row, values, present)[:, None], 0.0, ()
         for n in tl.static_range(len(keys) if len(key_ptrs) > 1 else 0):

@@ -30,7 +30,7 @@ def parts(height: int) -> int:
 
 @triton.jit
 def chunk_stack(
-    packing_ptr: tl.tensor | None,
+    packing_ptrs: tl.tuple | None,
     head: tl.tensor,
     chunk: tl.tensor,
     T: tl.tensor,
@@ -38,7 +38,7 @@ def chunk_stack(
     CHUNK: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> Stack:
-    (rows, word), n = chunk_rows(packing_ptr, head, chunk, T, H, CHUNK, HEIGHT), tl.arange(0, HEIGHT * CHUNK)
+    (rows, word), n = chunk_rows(packing_ptrs, head, chunk, T, H, CHUNK, HEIGHT), tl.arange(0, HEIGHT * CHUNK)
     return Stack(rows, word, n % CHUNK, n < CHUNK)
 
 

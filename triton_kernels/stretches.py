@@ -10,6 +10,7 @@ The kernels' functions here only compute on indices, so Triton and Gluon kernels
 import triton
 import triton.language as tl
 
+from . import documents
 from .arrays import identity
 from .plans import Compute, Job, Plan
 
@@ -45,9 +46,15 @@ def part(chunks: tl.tensor, CHUNK: tl.constexpr, n: tl.tensor, count: tl.tensor)
 
 
 @triton.jit
-def stretch(chunks: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
+def stretch(
+    chunks: tl.tensor, CHUNK: tl.constexpr, packing_ptrs: tl.tuple | None = None, row: tl.tensor = 0
+) -> tl.tuple:
     """This program's first chunk, and the chunk after its last."""
-    return part(chunks, CHUNK, tl.program_id(1), tl.num_programs(1))
+    if documents.are_given(packing_ptrs):
+        start, stop, _, _ = documents.borders(packing_ptrs, row)
+        return start // CHUNK, tl.cdiv(tl.maximum(stop, start + 1), CHUNK)
+    else:
+        return part(chunks, CHUNK, tl.program_id(1), tl.num_programs(1))
 
 
 @triton.jit

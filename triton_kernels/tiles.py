@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from . import documents
 from .packing import DELETED, LAST_SHIFT
 
 
@@ -94,7 +95,7 @@ def matrix_rows(matrix: tl.tensor, places: tl.tensor, HEIGHT: tl.constexpr) -> R
 
 @triton.jit
 def load_words(
-    packing_ptr: tl.tensor,
+    packing_ptrs: tl.tuple,
     head: tl.tensor,
     chunk: tl.tensor,
     i: tl.tensor,
@@ -103,12 +104,12 @@ def load_words(
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """Those of a chunk's tokens i."""
-    return tl.load(packing_ptr + (tl.cast(head // H, tl.int64) * tl.cdiv(T, CHUNK) + chunk) * CHUNK + i)
+    return tl.load(packing_ptrs[0] + (tl.cast(head // H, tl.int64) * tl.cdiv(T, CHUNK) + chunk) * CHUNK + i)
 
 
 @triton.jit
 def chunk_rows(
-    packing_ptr: tl.tensor | None,
+    packing_ptrs: tl.tuple | None,
     head: tl.tensor,
     chunk: tl.tensor,
     T: tl.tensor,
@@ -121,12 +122,15 @@ def chunk_rows(
     `head` counts through batch and H. Masked tokens and those past the end read as 0, which makes them inert.
     """
     i, row = tl.arange(0, HEIGHT * CHUNK) % CHUNK, tl.cast(head // H, tl.int64)
-    if packing_ptr is None:
+    if packing_ptrs is None:
         word = tl.full(i.shape, CHUNK - 1, tl.int32) << LAST_SHIFT
     else:
-        word = load_words(packing_ptr, head, chunk, i, T, H, CHUNK)
-    exists = i < T - chunk * CHUNK
-    return Rows((row * T + chunk * CHUNK) * H + head % H, i * H, exists & (word & DELETED == 0), exists), word
+        word = load_words(packing_ptrs, head, chunk, i, T, H, CHUNK)
+    exists, first = i < T - chunk * CHUNK, row * T + chunk * CHUNK
+    if documents.are_given(packing_ptrs):  # T counts places
+        tokens_ptr, row_length = packing_ptrs[1] + first, tl.load(packing_ptrs[2] + 3)
+        exists, first = tl.load(tokens_ptr + i) >= 0, row * row_length + tl.load(tokens_ptr)
+    return Rows(first * H + head % H, i * H, exists & (word & DELETED == 0), exists), word
 
 
 @triton.jit

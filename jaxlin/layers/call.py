@@ -51,10 +51,10 @@ def run(block: Block, p: Parameters, x: jax.Array, state: Any, options: Options,
                 f"{name}: {each} must be floating, got {y.dtype}. Multiply quantised weights by their scales."
             )
     k, v = (jax.ShapeDtypeStruct((*x.shape[:-1], block.H, width), x.dtype) for width in (block.K, block.V))
-    ops.implementation(name, options.implementation, {"x": x}, recurrence.too_large(k, v))
     time_axis.check(name, options.time_axis_name)
     borders = ops.given(name, None, None, None, None, None, options.cu_seqlens)
     ops.check_borders(name, options.cu_seqlens, x.shape[-2], options.time_axis_name)
+    ops.implementation(name, options.implementation, {"x": x}, recurrence.too_large(k, v, borders.get("cu_seqlens")))
     settings, state = (options.time_axis_name, options.implementation), _state(block, x, state, borders)
     packing = _packing(name, x, state, options)
 
@@ -88,9 +88,7 @@ def _packing(name: str, x: jax.Array, state: Any, options: Options) -> dict[str,
     resets, segment_ids, mask = options.resets, options.segment_ids, options.mask
     before = None if segment_ids is None else state.segment_id
     packing = ops.given(name, None, resets, segment_ids, mask, before, options.cu_seqlens)
-    packing = ops.broadcast(name, packing, x.shape[:-1])
-    if "cu_seqlens" in packing:  # the block must know the padding too
-        packing["mask"] = documents.covered(packing["cu_seqlens"], x.shape[-2]) & packing.get("mask", True)
+    packing = documents.masked(ops.broadcast(name, packing, x.shape[:-1]), x.shape[-2])
     if segment_ids is not None and before is None and any(y is not None for y in state):
         raise ValueError(
             f"{name}: expected a state with a segment_id beside segment_ids, got one without. Pass "

@@ -109,9 +109,9 @@ def checked(
 
 def counted(subject: str, packing: Packing, shape: tuple[int, ...]) -> jax.Array:
     """Which tokens are neither masked nor past the last document."""
-    packing = ops.broadcast(subject, packing, shape)
-    covered = documents.covered(packing["cu_seqlens"], shape[-1]) if "cu_seqlens" in packing else True
-    return jnp.broadcast_to(covered & packing.get("mask", True), shape)
+    return jnp.broadcast_to(
+        documents.masked(ops.broadcast(subject, packing, shape), shape[-1]).get("mask", True), shape
+    )
 
 
 def check_vocabulary(subject: str, name: str, ids: jax.Array, size: int, packing: Packing) -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxlin import reference, xla
+from jaxlin import documents, reference, xla
 from jaxlin.device import Target
 from jaxlin.kernels.arrays import zero_if_reset_first
 from jaxlin.kernels.plans import Arrays
@@ -19,13 +19,15 @@ from jaxlin.packing import Packing, zero_masked
 type Backend = Callable[[Arrays, Any, Packing | None], tuple[Any, jax.Array]]
 
 
-def recurrence(declared: Recurrence, target: Target) -> Backend:
+def recurrence(declared: Recurrence, target: Target, cu_seqlens: jax.Array | None) -> Backend:
+    """With `cu_seqlens`, states have an axis of documents, and the packing must mask the tokens that are in none."""
     if target.in_jax:
         form = xla.FORMS[declared] if target.implementation == "xla" else functools.partial(reference.scan, declared)
-        return functools.partial(_masked, form)
+        backend = functools.partial(_masked, form)
+        return backend if cu_seqlens is None else functools.partial(documents.scan, backend, declared, cu_seqlens)
     from jaxlin.triton import ops  # only now: Triton is slow to import, and exists only on Linux
 
-    return functools.partial(ops.recurrence, declared, target=target)
+    return functools.partial(ops.recurrence, declared, target=target, cu_seqlens=cu_seqlens)
 
 
 def token_shift_mix(target: Target) -> Backend:

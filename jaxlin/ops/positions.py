@@ -6,7 +6,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxlin import device, documents, sharding, time_axis
 from jaxlin.ops import checks, options
-from jaxlin.packing import Packing, pack, unmasked_before
+from jaxlin.packing import pack, unmasked_before
 
 
 def positions(
@@ -41,15 +41,8 @@ def positions(
 def _count(
     target: device.Target, x: jax.Array, before: jax.Array, common: dict[str, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    if "cu_seqlens" in common and x.shape[-2]:
-
-        def piece(tokens: dict[str, jax.Array], before: jax.Array, packing: Packing) -> tuple[jax.Array, jax.Array]:
-            return _count(target, tokens["x"], before, {"mask": packing.mask})
-
-        timed, before = sharding.vary_like(({"x": x[..., :1]}, before), (x, before, common))
-        return documents.each(piece, timed, {}, before, common["cu_seqlens"], pack(common, None))
     if "cu_seqlens" in common:
-        return jnp.zeros(x.shape[:-1], jnp.uint32), before
+        return documents.counts(common["cu_seqlens"], documents.masked(common, x.shape[-2])["mask"], before)
     axis, everywhere = target.time_axis_name, jnp.ones(x.shape[:-1], bool)
     resets, mask = pack(common, axis) or (~everywhere, everywhere)
     counts = jnp.cumsum(mask, -1, jnp.uint32)

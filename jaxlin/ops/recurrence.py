@@ -16,6 +16,7 @@ from jaxlin.packing import pack
 from jaxlin.sharding import vary_like
 
 MAX_K, MAX_V = 256, 512
+MAX_DOCUMENTS = 65535  # in a row: the limit of a grid's second axis
 MAX_CHANNELS = 2**22  # the kernels count the elements within a chunk, and within its partial sums, in 32 bits
 
 
@@ -36,20 +37,25 @@ def run(
         for name, axes in declared.parameters.items()
     }
     checks.scalar(op, "scale", scale)
-    target = options.target(op, options.implementation(op, implementation, sequences, too_large(k, v)), time_axis_name)
+    limit = too_large(k, v, common.get("cu_seqlens"))
+    target = options.target(op, options.implementation(op, implementation, sequences, limit), time_axis_name)
     return _run(
         declared, target, sequences, checked, None if isinstance(scale, int | float) and scale == 1 else scale, common
     )
 
 
-def too_large(k: jax.Array | jax.ShapeDtypeStruct, v: jax.Array | jax.ShapeDtypeStruct) -> str | None:
+def too_large(
+    k: jax.Array | jax.ShapeDtypeStruct, v: jax.Array | jax.ShapeDtypeStruct, cu_seqlens: jax.Array | None
+) -> str | None:
     """The limit of the kernels that these arrays pass, if any."""
     (T, H, K), V = k.shape[-3:], v.shape[-1]
+    N = 0 if cu_seqlens is None else cu_seqlens.shape[-1] - 1
     limits = [
         (K <= MAX_K, f"K <= {MAX_K}, got k with K = {K}"),
         (V <= MAX_V, f"V <= {MAX_V}, got v with V = {V}"),
         (H * max(K, V) < MAX_CHANNELS, f"H * max(K, V) < {MAX_CHANNELS}, got {H * max(K, V)}"),
         (T < options.MAX_T, f"T < {options.MAX_T}, got {T}"),
+        (N <= MAX_DOCUMENTS, f"N <= {MAX_DOCUMENTS}, got cu_seqlens with N = {N}"),
     ]
     return next((limit for holds, limit in limits if not holds), None)
 
@@ -82,7 +88,7 @@ def _locally(
     """On one device's shards. The back end gets the parameters repeated for each row."""
     query, v, axis = sequences[declared.query], sequences["v"], target.time_axis_name
     (*lead, _, H, V), K, dtype = v.shape, query.shape[-1], options.state_dtype(sequences.values())
-    packing = pack(common, axis)
+    packing = pack(documents.masked(common, v.shape[-3]), axis)
     zeros = jnp.zeros((*options.state_lead(common, v.shape[:-2]), H, K, V), dtype)
     state = common.get("initial_state", zeros).astype(dtype)
     if query.size == 0 or v.size == 0:
@@ -90,10 +96,8 @@ def _locally(
     inputs = {**sequences, **{name: jax.lax.broadcast(x.astype(dtype), lead) for name, x in parameters.items()}}
     state = state if axis is None else time_axis.on_first_device(state, axis)
     operands = inputs, state, packing, None if scale is None else scale.astype(dtype)
-    (inputs, state, packing, scale), backend = (
-        vary_like(operands, (operands, common)),
-        backends.recurrence(declared, target),
-    )
+    inputs, state, packing, scale, borders = vary_like((*operands, common.get("cu_seqlens")), (operands, common))
+    backend = backends.recurrence(declared, target, borders)
     if target.in_jax and axis is not None:  # the kernels' plans have this step, where its gradient costs less
         width = K if declared.low_rank else 1
         no_values = inputs | {"v": jnp.zeros((*v.shape[:-1], width), dtype)}
@@ -102,10 +106,6 @@ def _locally(
     if scale is not None:
         wide = target.in_jax or any(x.dtype == dtype for name, x in sequences.items() if name != "log_w")
         backend = functools.partial(scaled, backend, declared.query, scale, dtype if wide else query.dtype, axis)
-    if "cu_seqlens" in common:
-        timed, others = ({name: inputs[name] for name in each} for each in (sequences, parameters))
-        out, state = documents.each(backend, timed, others, state, common["cu_seqlens"], packing)
-    else:
-        out, state = backend(inputs, state if target.in_jax or "initial_state" in common else None, packing)
+    out, state = backend(inputs, state if target.in_jax or "initial_state" in common else None, packing)
     out, state = backends.savable(target, (out.astype(v.dtype), state))
     return out, state if axis is None else time_axis.from_last_device(state, axis)

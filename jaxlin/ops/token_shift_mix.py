@@ -76,7 +76,7 @@ def _locally(
     target: device.Target, sequences: dict[str, jax.Array], mix: jax.Array, common: dict[str, jax.Array]
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     x, dtype, axis = sequences["x"], options.state_dtype(sequences.values()), target.time_axis_name
-    packing = pack(common, axis)
+    packing = pack(documents.masked(common, x.shape[-2]), axis)
     state = common.get("initial_state", jnp.zeros((*options.state_lead(common, x.shape[:-1]), x.shape[-1]))).astype(
         dtype
     )
@@ -88,7 +88,9 @@ def _locally(
     operands = timed, {"mix": jax.lax.broadcast(mix.astype(dtype), x.shape[:-2])}, state, packing
     (timed, others, state, packing), backend = vary_like(operands, (operands, common)), backends.token_shift_mix(target)
     if "cu_seqlens" in common:
-        mixed, state = documents.each(backend, timed, others, state, common["cu_seqlens"], packing)
+        assert packing is not None
+        borders, has_state = common["cu_seqlens"], "initial_state" in common
+        mixed, state = documents.shift(backend, borders, timed | others, state, packing.mask, has_state)
     else:
         mixed, state = backend(timed | others, state, packing)
     mixed, state = backends.savable(target, (tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state))

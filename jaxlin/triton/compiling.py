@@ -34,7 +34,7 @@ class Together:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), buffers)
         constants = (x if key.isupper() else x == 1 for key, x in launch.scalars.items())  # Triton compiles a 1 in
         types = jax.tree.structure(shapes), *((x.dtype, x.ndim) for x in jax.tree.leaves(shapes))
-        key = launch.kernel, capability, launch.warps, launch.stages, *constants, *types
+        key = launch.kernel, capability, launch.warps, launch.stages, launch.ragged is None, *constants, *types
         self._passes[name][key] = functools.partial(_compile, run, shapes)
 
     def compile(self, platforms: Sequence[str]) -> None:

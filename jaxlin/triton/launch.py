@@ -11,7 +11,7 @@ from jax.experimental.pallas import run_state
 
 from jaxlin import time_axis
 from jaxlin.device import NO_GPU, PTX_VERSIONS, Target
-from jaxlin.kernels.hopper.tma import descriptor_form
+from jaxlin.kernels.hopper import descriptors
 from jaxlin.kernels.plans import Arrays, Buffer, Compute, Exchange, Launch, Plan
 from jaxlin.sharding import vary_like
 from jaxlin.triton import patches  # noqa: F401
@@ -43,6 +43,9 @@ def execute(plan: Plan, given: Arrays, target: Target, together: Together, name:
 
 
 def _launch(launch: Launch, capability: int, reads: dict[str, Any], writes: dict[str, Any]) -> dict[str, Any]:
+    def descriptor(x: jax.Array) -> jt.TensorDescriptor:
+        return jt.TensorDescriptor(x, *descriptors.form(x.shape, x.dtype.itemsize, launch.ragged))
+
     # Unlike `jax.new_ref`, `run_state` leaves no effect behind, which a partitioned call could not lower.
     @run_state
     def call(refs: dict[str, Any]) -> None:
@@ -55,7 +58,7 @@ def _launch(launch: Launch, capability: int, reads: dict[str, Any], writes: dict
             num_stages=launch.stages,
             compute_capability=capability,
             backend_options={"ptx_version": PTX_VERSIONS[capability], "enable_fp_fusion": True},
-            **{name: x if "_ptr" in name else jax.tree.map(_descriptor, x) for name, x in (reads | refs).items()},
+            **{name: x if "_ptr" in name else jax.tree.map(descriptor, x) for name, x in (reads | refs).items()},
             **launch.scalars,
         )
 
@@ -77,7 +80,3 @@ def _unfused(x: jax.Array) -> jax.Array:
     It would give the operand and the result different memory, and the result would never be written.
     """
     return jax.lax.optimization_barrier(x)
-
-
-def _descriptor(x: jax.Array) -> jt.TensorDescriptor:
-    return jt.TensorDescriptor.from_array(x, *descriptor_form(x.ndim, x.dtype.itemsize))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlin import documents
 from jaxlin.device import Target
 from jaxlin.kernels import passes, token_shift_plans
 from jaxlin.kernels.plans import Arrays, Job
@@ -16,7 +17,13 @@ STATES = "initial_state", "final_state", "saved_state"
 
 
 def recurrence(
-    declared: Recurrence, inputs: Arrays, state: jax.Array | None, packing: Packing | None, *, target: Target
+    declared: Recurrence,
+    inputs: Arrays,
+    state: jax.Array | None,
+    packing: Packing | None,
+    *,
+    target: Target,
+    cu_seqlens: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     inputs, gpu, has_state = dict(inputs), target.gpu, state is not None
     across_devices = target.time_axis_name is not None and jax.lax.axis_size(target.time_axis_name) > 1
@@ -34,7 +41,8 @@ def recurrence(
         "v",
         dict.fromkeys(STATES, -3),
     )
-    (out,), state = apply(op, inputs, state, packing, target)
+    places = documents.places(cu_seqlens, packing.mask) if packing and cu_seqlens is not None else None
+    (out,), state = apply(op, inputs, state, places or packing, target)
     return out, state
 
 

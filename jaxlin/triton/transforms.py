@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxlin import device
+from jaxlin.documents import Places
 from jaxlin.kernels.plans import Arrays, Plan, saved
 from jaxlin.packing import Packing
 from jaxlin.sharding import on_rows, vary_like
@@ -31,12 +32,12 @@ class Op(NamedTuple):
     checkpoint_name: str = "jaxlin"  # by which a policy can save the forward pass's results
 
     def head_axis(self, name: str) -> int | None:
-        own = self.own_heads | dict.fromkeys(Packing._fields)
+        own = self.own_heads | dict.fromkeys(Places._fields)
         return own.get(name, own.get(name.removeprefix("d"), self.heads))
 
 
 def apply(
-    op: Op, inputs: Arrays, state: jax.Array | None, packing: Packing | None, target: device.Target
+    op: Op, inputs: Arrays, state: jax.Array | None, packing: Packing | Places | None, target: device.Target
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """The outputs and the final state. All operands have the same leading axes and `shard_map` types.
 

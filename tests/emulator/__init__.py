@@ -14,6 +14,7 @@ from jax_triton import triton_lib
 import jaxlin
 from emulator.memory import Global
 from emulator.warpgroup import Program, Warpgroup
+from jaxlin.kernels.hopper import descriptors
 from jaxlin.triton import compiling, interpreter, launch
 
 _programs, _one_at_a_time = {}, threading.Lock()
@@ -33,7 +34,7 @@ def _launch(real, step, capability, reads, writes):
         return launch.vary_like(interpreter.interpret(step, reads, writes), reads)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (reads, writes))
     scalars = {name: x if name.isupper() else x == 1 for name, x in step.scalars.items()}
-    key = step.kernel, str(scalars), str(jax.tree.map(lambda x: (x.dtype, x.ndim), shapes))
+    key = step.kernel, step.ragged is None, str(scalars), str(jax.tree.map(lambda x: (x.dtype, x.ndim), shapes))
 
     def run(*arrays):
         with _one_at_a_time, np.errstate(all="ignore"):
@@ -62,8 +63,12 @@ def _run(program, step, reads, writes):
     places = jax.tree.unflatten(jax.tree.structure((reads, writes)), range(len(memory.arrays)))
     for name in step.kernel.arg_names:
         for n in jax.tree.leaves((places[0] | places[1]).get(name)):
-            rank = memory.arrays[n].ndim  # a descriptor is followed by its sizes and strides
-            parameters += [memory.starts[n]] if "_ptr" in name else [n, *[None] * 2 * rank]
+            if "_ptr" in name:
+                parameters.append(memory.starts[n])
+            else:
+                x = memory.arrays[n]
+                sizes, strides, *_ = memory.forms[n] = descriptors.form(x.shape, x.itemsize, step.ragged)
+                parameters += [n, *sizes, *strides]
         if name.islower() and step.scalars.get(name, 1) != 1:
             parameters.append(step.scalars[name])
     for place in itertools.product(*map(range, step.grid[::-1])):

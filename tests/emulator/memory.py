@@ -11,6 +11,7 @@ class Global:
         self.starts = np.cumsum([256, *sizes])[:-1]
         self.ends = self.starts + [x.nbytes for x in arrays]
         self.bytes = np.zeros(256 + sum(sizes), np.uint8)
+        self.forms = {}  # of the descriptors
         self.arrays = [
             self.bytes[start:end].view(x.dtype).reshape(x.shape)
             for x, start, end in zip(arrays, self.starts, self.ends, strict=True)
@@ -24,9 +25,12 @@ class Global:
 
     def block(self, n, coordinates):
         """What lies within array n of a descriptor's block, as bytes. The coordinates start from the last axis."""
-        x, (row, token, *head, column) = self.arrays[n], coordinates[::-1]
-        assert min(coordinates) >= 0
-        return x[row, token : token + 64, *head].view(np.uint8)[:, column * x.itemsize :][:, :128]
+        x, (sizes, strides, block, _), at = self.arrays[n], self.forms[n], [int(each) for each in coordinates[::-1]]
+        assert min(at) >= 0
+        left, tokens = np.subtract(sizes, at).clip(0), block.index(64)
+        shape = min(left[tokens], 64) * left.all(), min(left[-1] * x.itemsize, 128)
+        first = sum(a * b for a, b in zip(at, strides, strict=True)) * x.itemsize % 2**64 * bool(shape[0])
+        return np.ndarray(shape, np.uint8, x.reshape(-1).view(np.uint8), first, (strides[tokens] * x.itemsize, 1))
 
 
 def swizzled(addresses):

@@ -20,11 +20,11 @@ class Words(NamedTuple):
 
 
 @gluon.jit
-def load_words(packing_ptr: gl.tensor, chunk: gl.tensor, chunks: gl.tensor, H: gl.constexpr) -> Words:
+def load_words(packing_ptrs: gl.tuple, chunk: gl.tensor, chunks: gl.tensor, H: gl.constexpr) -> Words:
     """Load these a chunk ahead, but not just before a `tma.load`, which would wait. Past either end they repeat."""
     chunk = (gl.program_id(0) // H).to(gl.int64) * chunks + gl.minimum(gl.maximum(chunk, 0), chunks - 1)
-    first_ptr = packing_ptr + chunk * SIZE
-    return Words(load_vector(packing_ptr, chunk), gl.load(first_ptr), gl.load(first_ptr + SIZE - 1))
+    first_ptr = packing_ptrs[0] + chunk * SIZE
+    return Words(load_vector(packing_ptrs[0], chunk), gl.load(first_ptr), gl.load(first_ptr + SIZE - 1))
 
 
 @gluon.jit

@@ -23,7 +23,7 @@ def suits(job: Job) -> bool:
 
 def saved_tiles(job: Job, name: str, count: int = 1) -> Buffer:
     """So many tiles for each head and chunk."""
-    return Buffer(name, (job.batch, job.T + -job.T % TILE, job.H, count * TILE), "bfloat16")
+    return Buffer(name, (job.batch, job.places + -job.places % TILE, job.H, count * TILE), "bfloat16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Tiling:
     def legs(self) -> int:
         """Into how many legs of relay.py to cut time: several if the last wave would leave much idle."""
         waves = self.programs / ((1 if self.wide else 2) * self.job.gpu.multiprocessors)
-        wanted = min(MOST_LEGS, self.job.T // (2 * UNIT.value))
+        wanted = 1 if self.job.documents else min(MOST_LEGS, self.job.T // (2 * UNIT.value))
         return whole_parts(self.job.T, wanted) if 1 < waves < 4 and 0 < waves % 1 < 0.75 and wanted > 1 else 1
 
     def walk(self, kernel: Any, reads: dict, writes: dict, **scalars: Any) -> Plan:
@@ -72,5 +72,6 @@ class Tiling:
 
     def _launch(self, kernel: Any, legs: int, reads: dict, writes: dict, scalars: dict) -> Plan:
         grid = self.programs, self.job.stretches, legs
-        sizes = {"chunks": triton.cdiv(self.job.T, TILE), "H": self.job.H}
-        return [packing.plan(TILE), Launch(kernel, grid, reads | {"packing_ptr": "words"}, writes, scalars | sizes)]
+        sizes = {"chunks": triton.cdiv(self.job.places, TILE), "H": self.job.H}
+        reads, ragged = reads | {"packing_ptrs": packing.ARRAYS}, self.job.T if self.job.documents else None
+        return [packing.plan(TILE), Launch(kernel, grid, reads, writes, scalars | sizes, ragged=ragged)]

@@ -277,9 +277,8 @@ def repeat(outputs: Operands, inputs: Operands) -> str:
 
 
 @gluon.constexpr_function
-def descriptor_address(kernel: str, n: int, rank: int) -> str:
-    """Where a kernel's n-th descriptor is. Each is followed by a size and a stride for each axis."""
-    return f"mov.u64 $0, {kernel}_param_{(1 + 2 * rank) * n}; cvta.param.u64 $0, $0;"
+def parameter_address(kernel: str, n: int) -> str:
+    return f"mov.u64 $0, {kernel}_param_{n}; cvta.param.u64 $0, $0;"
 
 
 @gluon.constexpr_function
@@ -292,20 +291,20 @@ def _by_one_thread(lines: Iterable[str]) -> str:
 
 
 @gluon.constexpr_function
-def copy(direction: str, tiles: gl.tuple_type, rank: int) -> tuple[str, str]:
+def copy(direction: str, tiles: gl.tuple_type, blocks: gl.tuple_type) -> tuple[str, str]:
     """Start to "load", "store", "add" or "prefetch" a block of each descriptor, with the constraints.
 
-    A float32 block moves as two halves of 32 columns.
+    A block is a descriptor and coordinates, and follows its tile's index. In float32 it moves as two halves.
     """
-    count = len(tiles.types)
-    descriptors, indices, (*outer, column), (memory, barrier) = _operands(count, count, rank, 2)
+    (memory, barrier), *groups = _operands(2, *(1 + len(block.types) for block in blocks.types))
     halves = [dict(tile.fields)["memory"].element_ty.primitive_bitwidth // 16 for tile in tiles.types]
     lines = []
     if direction == "load":
         lines.append(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{barrier}], {TILE_BYTES * sum(halves)};")
     if direction == "add":  # to what earlier stores have written
         lines.append("cp.async.bulk.wait_group 0;")
-    for descriptor, index, parts in zip(descriptors, indices, halves, strict=True):
+    for (index, descriptor, *outer, column), parts in zip(groups, halves, strict=True):
+        rank = len(outer) + 1
         block, form = f"[{descriptor}, {_vector(['column', *outer[::-1]])}]", f"async.bulk.tensor.{rank}d"
         instruction = {
             "load": f"{form}.shared::cluster.global.mbarrier::complete_tx::bytes [at], {block}, [{barrier}]",
@@ -320,7 +319,7 @@ def copy(direction: str, tiles: gl.tuple_type, rank: int) -> tuple[str, str]:
             lines.append(f"add.u32 column, {column}, {32 * half}; cp.{instruction};")
     if direction in ("store", "add"):
         lines.append("cp.async.bulk.commit_group;")
-    return _by_one_thread(lines), ",".join("l" * count + "r" * (count + rank + 2))
+    return _by_one_thread(lines), ",".join("rr" + "".join("rl".ljust(len(group), "r") for group in groups))
 
 
 @gluon.constexpr_function

@@ -16,10 +16,16 @@ from .fragments import SIZE, WARPGROUP
 
 
 @gluon.jit
-def take_over(relay_ptr: gl.tensor | None, chunks: gl.tensor, REVERSE: gl.constexpr) -> gl.tuple:
-    """This program's first chunk and the chunk after its last, once its state is there."""
+def take_over(
+    relay_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
+    chunks: gl.tensor,
+    H: gl.constexpr,
+    REVERSE: gl.constexpr,
+) -> gl.tuple:
+    """This program's first chunk and the chunk after its last, once its state is there. A row has H programs."""
     if relay_ptr is None:
-        return stretch(chunks, SIZE)
+        return stretch(chunks, SIZE, packing_ptrs, gl.program_id(0) // H)
     else:
         counters, legs = relay_ptr + 2 * gl.program_id(0), gl.num_programs(2)
         leg = gl.atomic_add(counters, 1, sem="relaxed")

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ..stretches import own, stretch
 from . import tma
 from .decay import chunk_decay, log_w_tiles, split_log_w
+from .descriptors import addresses
 from .fragments import COLUMNS, ROWS, SIZE, pack, row_index, zeros
 from .levels import Blocks, Pair, join_chunk, pair_gradients, scores
 from .masks import carried, reader_columns, readers, up_to, writer_columns, writers
@@ -67,7 +68,7 @@ def rwkv6_forward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v
     outputs: gl.tuple,  # descriptors of the output's shares and, for the backward pass, of each chunk's S and P
     u_ptr: gl.tensor,
-    packing_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
     relay_ptr: gl.tensor | None,
     first_ptr: gl.tensor | None,
     last_ptr: gl.tensor,
@@ -76,28 +77,29 @@ def rwkv6_forward(
     KEYS: gl.constexpr,  # blocks of K
     VALUES: gl.constexpr,  # blocks of V
 ) -> None:
-    arrays = tma.addresses(inputs + outputs, "rwkv6_forward")
+    arrays = addresses(inputs + outputs, "rwkv6_forward", packing_ptrs, H * KEYS * VALUES)
     (r, log_w, k, v, out), saved = arrays[:5], arrays[5:]
     DTYPES: gl.constexpr = inputs[1].dtype, inputs[0].dtype
-    first, stop = take_over(relay_ptr, chunks, False)
+    first, stop = take_over(relay_ptr, packing_ptrs, chunks, H * KEYS * VALUES, False)
     state = load_state(first_ptr if relay_ptr is None else last_ptr, _state_tile(KEYS, VALUES), VALUES)
     u, t = load_vector(u_ptr, gl.program_id(0) // VALUES), allocate(FORWARD_TILES)
     Bonus = allocate_vector()
     Bonus.store(u)
     keys_ready, v_ready = tma.new_barrier(), tma.new_barrier()
     tma.load((log_w, r, k), _key_tiles(t.inputs, DTYPES, 0)[0], _places(first, H, KEYS, VALUES).key, keys_ready, True)
-    if packing_ptr is not None:
-        next_words = load_words(packing_ptr, first, chunks, H * KEYS * VALUES)
+    if packing_ptrs is not None:
+        next_words = load_words(packing_ptrs, first, chunks, H * KEYS * VALUES)
 
-    for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
+    for chunk in tl.range(first, stop, disable_licm=True):
         at, words = _places(chunk, H, KEYS, VALUES), None
         tma.load((v,), (t.V,), at.value, v_ready, True)
-        mbarrier.wait(keys_ready, chunk & 1)
-        (Wraw, R, K), W = _key_tiles(t.inputs, DTYPES, chunk)
-        next_tiles, next_at = _key_tiles(t.inputs, DTYPES, chunk + 1)[0], _places(chunk + 1, H, KEYS, VALUES).key
+        mbarrier.wait(keys_ready, chunk - first & 1)
+        (Wraw, R, K), W = _key_tiles(t.inputs, DTYPES, chunk - first)
+        next_tiles = _key_tiles(t.inputs, DTYPES, chunk - first + 1)[0]
+        next_at = _places(chunk + 1, H, KEYS, VALUES).key
         tma.load((log_w, r, k), next_tiles, next_at, keys_ready, chunk + 1 < stop)
-        if packing_ptr is not None:
-            words, next_words = next_words, load_words(packing_ptr, chunk + 1, chunks, H * KEYS * VALUES)
+        if packing_ptrs is not None:
+            words, next_words = next_words, load_words(packing_ptrs, chunk + 1, chunks, H * KEYS * VALUES)
         delete_masked((Wraw, R, K), words)
         split_log_w(Wraw, W)
         queries, keys, levels, partials = join_chunk(Pair(R, K, W, u, False))
@@ -112,7 +114,7 @@ def rwkv6_forward(
         if len(saved) > 0:
             tma.store(saved, (t.S, t.P), at.saved)
         state = carried(state * chunk_decay(W)[:, None], words)
-        mbarrier.wait(v_ready, chunk & 1)
+        mbarrier.wait(v_ready, chunk - first & 1)
         to_operands((t.V,), DTYPES[1], words)
         written = keep_rows(writers, t.V, t.Y, words)
         y, state = wait((wgmma(p, t.V, wgmma(tr(t.X), t.S)), wgmma(writer_columns(keys, words), written, state)))
@@ -130,7 +132,7 @@ def rwkv6_backward(
     gradients: gl.tuple,  # descriptors of the partial sums of the inputs' gradients
     u_ptr: gl.tensor,
     du_ptr: gl.tensor,  # each program's partial sum
-    packing_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
     relay_ptr: gl.tensor | None,
     first_ptr: gl.tensor | None,  # the gradient of the final state
     last_ptr: gl.tensor,
@@ -139,11 +141,11 @@ def rwkv6_backward(
     KEYS: gl.constexpr,
     VALUES: gl.constexpr,
 ) -> None:
-    r, log_w, k, v, dout, saved_S, saved_P, dr, dlog_w, dk, dv = tma.addresses(
-        inputs + residuals + gradients, "rwkv6_backward"
+    r, log_w, k, v, dout, saved_S, saved_P, dr, dlog_w, dk, dv = addresses(
+        inputs + residuals + gradients, "rwkv6_backward", packing_ptrs, H * KEYS * VALUES
     )
     DTYPES: gl.constexpr = inputs[1].dtype, inputs[0].dtype
-    first, stop = take_over(relay_ptr, chunks, True)
+    first, stop = take_over(relay_ptr, packing_ptrs, chunks, H * KEYS * VALUES, True)
     dstate = load_state(first_ptr if relay_ptr is None else last_ptr, _state_tile(KEYS, VALUES), VALUES)
     u, t = load_vector(u_ptr, gl.program_id(0) // VALUES), allocate(BACKWARD_TILES)
     du = gl.zeros_like(u) if relay_ptr is None else load_vector(du_ptr, gl.program_id(0))
@@ -152,14 +154,14 @@ def rwkv6_backward(
     tma.load((log_w, r, k), _key_tiles(t.inputs, DTYPES, 0)[0], at.key, keys_ready, True)
     tma.load((v, dout), (t.V, t.dO), at.value, values_ready, True)
     tma.load((saved_S, saved_P), (t.S, t.P), at.saved, saved_ready, True)
-    if packing_ptr is not None:
-        next_words = load_words(packing_ptr, stop - 1, chunks, H * KEYS * VALUES)
+    if packing_ptrs is not None:
+        next_words = load_words(packing_ptrs, stop - 1, chunks, H * KEYS * VALUES)
 
     for step in tl.range(stop - first, disable_licm=True):
         chunk, words = stop - 1 - step, None
         at, earlier = _places(chunk, H, KEYS, VALUES), _places(chunk - 1, H, KEYS, VALUES)
-        if packing_ptr is not None:
-            words, next_words = next_words, load_words(packing_ptr, chunk - 1, chunks, H * KEYS * VALUES)
+        if packing_ptrs is not None:
+            words, next_words = next_words, load_words(packing_ptrs, chunk - 1, chunks, H * KEYS * VALUES)
         (Wraw, R, K), W = _key_tiles(t.inputs, DTYPES, step)
         mbarrier.wait(keys_ready, step & 1)
         delete_masked((Wraw, R, K), words)
@@ -206,7 +208,7 @@ def rwkv6_backward(
 @gluon.jit
 def rwkv6_summary(
     inputs: gl.tuple,  # descriptors of log_w, k and v; in reverse, of log_w, r and dout
-    packing_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
     maps_ptr: gl.tensor,
     added_ptr: gl.tensor,
     chunks: gl.tensor,
@@ -216,7 +218,7 @@ def rwkv6_summary(
     REVERSE: gl.constexpr,
 ) -> None:
     """The map of a stretch: see ../stretches.py."""
-    (log_w, adding, values), t = tma.addresses(inputs, "rwkv6_summary"), allocate(FORWARD_TILES)
+    (log_w, adding, values), t = addresses(inputs, "rwkv6_summary"), allocate(FORWARD_TILES)
     keys_ready, v_ready = tma.new_barrier(), tma.new_barrier()
     first, stop = stretch(chunks, SIZE)
     DTYPES: gl.constexpr = inputs[0].dtype, inputs[1].dtype
@@ -224,8 +226,8 @@ def rwkv6_summary(
     targets, at = _key_tiles(t.inputs, DTYPES, 0)[0], _places(begin, H, KEYS, VALUES)
     tma.load((log_w, adding), targets[:2], at.key, keys_ready, True)
     tma.load((values,), targets[2:], at.value, v_ready, True)
-    if packing_ptr is not None:
-        next_words = load_words(packing_ptr, begin, chunks, H * KEYS * VALUES)
+    if packing_ptrs is not None:
+        next_words = load_words(packing_ptrs, begin, chunks, H * KEYS * VALUES)
     M, N = gl.full([SIZE], 1.0, gl.float32, ROWS), zeros()
 
     for step in tl.range(stop - first, disable_licm=True):
@@ -235,8 +237,8 @@ def rwkv6_summary(
         next_tiles, next_at = _key_tiles(t.inputs, DTYPES, step + 1)[0], _places(later, H, KEYS, VALUES)
         tma.load((log_w, adding), next_tiles[:2], next_at.key, keys_ready, first + step + 1 < stop)
         tma.load((values,), next_tiles[2:], next_at.value, v_ready, first + step + 1 < stop)
-        if packing_ptr is not None:
-            words, next_words = next_words, load_words(packing_ptr, later, chunks, H * KEYS * VALUES)
+        if packing_ptrs is not None:
+            words, next_words = next_words, load_words(packing_ptrs, later, chunks, H * KEYS * VALUES)
         (Wraw, X, V), W = _key_tiles(t.inputs, DTYPES, step)
         V = as_dtype(V, gl.bfloat16)
         delete_masked((Wraw, X), words)

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from . import tma
 from .careful import AK, RB, RK, keep_low_parts, was_careful
 from .decay import chunk_decay, is_harsh, log_w_tiles, split_log_w, start_running_sum
+from .descriptors import addresses
 from .fragments import SIZE, pack, row_index, zeros
 from .masks import carried
 from .packing import Words, delete_masked, load_words, to_operands, unmasked
@@ -36,7 +37,7 @@ TILES = layout(log_w=2, D=1, Spare=1, dX=1, R=1, K=1, A=1, B=1, V=1, U=1, dO=1, 
 def _chunk_at(chunk: gl.tensor, H: gl.constexpr, descriptor: gl.base_value) -> gl.tuple:
     """For descriptors of either rank: see rwkv7_plans.backward."""
     row, token, head, column = chunk_at(chunk, H)
-    if len(descriptor.block_shape) == 3:
+    if descriptor.block_shape[-2] == SIZE:
         return row, token, head * SIZE
     else:
         return row, token, head, column
@@ -77,7 +78,7 @@ def rwkv7_backward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     residuals: gl.tuple,  # descriptors of dout, and of each chunk's S, Inv and U
     gradients: gl.tuple,  # descriptors of the inputs' gradients
-    packing_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
     relay_ptr: gl.tensor | None,
     first_ptr: gl.tensor | None,  # the gradient of the final state
     last_ptr: gl.tensor,
@@ -85,10 +86,10 @@ def rwkv7_backward(
     H: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = inputs[0].dtype
-    arrays = tma.addresses(inputs + residuals + gradients, "rwkv7_backward")
+    arrays = addresses(inputs + residuals + gradients, "rwkv7_backward", packing_ptrs, H)
     r, log_w, k, v, a, b, dout, saved_S, saved_Inv, saved_U, dr, dlog_w, dk, dv, da, db = arrays
     outputs = dr, dk, da, db
-    first, stop = take_over(relay_ptr, chunks, True)
+    first, stop = take_over(relay_ptr, packing_ptrs, chunks, H, True)
     dstate = load_state(first_ptr if relay_ptr is None else last_ptr)
     t, Entering = allocate(TILES), allocate_vector()
     allocate_stash()
@@ -101,8 +102,8 @@ def rwkv7_backward(
     keys_ready, values_ready = tma.new_barrier(), tma.new_barrier()
     tma.load(key_sources, key_tiles, _chunk_at(stop - 1, H, inputs[0]), keys_ready, True)
     tma.load(value_sources, value_tiles, _chunk_at(stop - 1, H, inputs[0]), values_ready, True)
-    if packing_ptr is not None:
-        next_words = load_words(packing_ptr, stop - 1, chunks, H)
+    if packing_ptrs is not None:
+        next_words = load_words(packing_ptrs, stop - 1, chunks, H)
 
     for step in tl.range(stop - first, disable_licm=True):
         chunk, words = stop - 1 - step, None
@@ -111,8 +112,8 @@ def rwkv7_backward(
             (key_sources, key_tiles, earlier, keys_ready, chunk > first),
             (value_sources, value_tiles, earlier, values_ready, chunk > first),
         )
-        if packing_ptr is not None:
-            words, next_words = next_words, load_words(packing_ptr, chunk - 1, chunks, H)
+        if packing_ptrs is not None:
+            words, next_words = next_words, load_words(packing_ptrs, chunk - 1, chunks, H)
         mbarrier.wait(keys_ready, step & 1)
         delete_masked(key_tiles, words)
 

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from . import tma
 from .careful import AB, AK, KEYS, RB, RK, fold, keep_low_keys, keep_low_parts, low, needs_care, put_low_key
 from .decay import chunk_decay, is_harsh, log_w_tiles, split_log_w, start_running_sum
+from .descriptors import addresses
 from .fragments import row_index
 from .masks import carried, readers, up_to, writer_columns
 from .packing import Words, delete_masked, load_words, to_operands
@@ -40,17 +41,17 @@ def put_causal(tiles: gl.tuple, found: gl.tuple, last: gl.tensor, words: Words |
 def rwkv7_forward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     outputs: gl.tuple,  # descriptors of the output and, for the backward pass, of each chunk's S, Inv and U
-    packing_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
     relay_ptr: gl.tensor | None,
     first_ptr: gl.tensor | None,
     last_ptr: gl.tensor,
     chunks: gl.tensor,
     H: gl.constexpr,
 ) -> None:
-    arrays = tma.addresses(inputs + outputs, "rwkv7_forward")
+    arrays = addresses(inputs + outputs, "rwkv7_forward", packing_ptrs, H)
     (r, log_w, k, v, a, b, out), saved = arrays[:7], arrays[7:]
     DTYPE: gl.constexpr = inputs[0].dtype
-    first, stop = take_over(relay_ptr, chunks, False)
+    first, stop = take_over(relay_ptr, packing_ptrs, chunks, H, False)
     state = load_state(first_ptr if relay_ptr is None else last_ptr)
     t = allocate(TILES)
     allocate_stash()
@@ -58,22 +59,22 @@ def rwkv7_forward(
     key_sources, key_tiles = (log_w, r, k, a, b), (Wraw,) + raw
     keys_ready, v_ready = tma.new_barrier(), tma.new_barrier()
     tma.load(key_sources, key_tiles, chunk_at(first, H), keys_ready, True)
-    if packing_ptr is not None:
-        next_words = load_words(packing_ptr, first, chunks, H)
+    if packing_ptrs is not None:
+        next_words = load_words(packing_ptrs, first, chunks, H)
 
-    for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
+    for chunk in tl.range(first, stop, disable_licm=True):
         i, at, words = row_index(), chunk_at(chunk, H), None
         tma.load((v,), (t.V,), at, v_ready, True)
-        if packing_ptr is not None:
-            words, next_words = next_words, load_words(packing_ptr, chunk + 1, chunks, H)
-        mbarrier.wait(keys_ready, chunk & 1)
+        if packing_ptrs is not None:
+            words, next_words = next_words, load_words(packing_ptrs, chunk + 1, chunks, H)
+        mbarrier.wait(keys_ready, chunk - first & 1)
         delete_masked(key_tiles, words)
 
         split_log_w(Wraw, W)
         harsh = is_harsh(W)
         tma.wait_for_stores(1)
         put(t.S, state)
-        seal(W, raw[1:] + (as_dtype(t.V, DTYPE),), (t.S,), raw[:1], v_ready, chunk & 1, words)
+        seal(W, raw[1:] + (as_dtype(t.V, DTYPE),), (t.S,), raw[:1], v_ready, chunk - first & 1, words)
         if harsh:
             store_state(last_ptr, state)  # out of the way
             (ab, rk, rb, ak), (R, B, A, K) = harsh_operands(W, raw, (t.B, t.K), 0)
@@ -111,7 +112,7 @@ def rwkv7_forward(
         publish()
         state = carried(state * gl.where(harsh, decay, 1.0)[:, None], words)
 
-        mbarrier.wait(v_ready, chunk & 1)
+        mbarrier.wait(v_ready, chunk - first & 1)
         to_operands((t.V,), DTYPE, words)
         x, y = wgmma(t.X, t.V, wgmma(readers(A, words), t.S)), wgmma(t.Inv, t.V, wgmma(readers(R, words), t.S))
         x, y, state = wait((x, y, wgmma(writer_columns(tr(t.K), words), t.V, state)))

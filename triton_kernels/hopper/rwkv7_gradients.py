@@ -13,6 +13,7 @@ from ..decay import LOG2E
 from . import tma
 from .careful import AK, RB, RK, low, unfolded_transpose
 from .decay import start_running_sum
+from .descriptors import either
 from .fragments import COLUMNS, TWO_ONES, filled, materialize, pack, unpack, zeros
 from .levels import Blocks, join_chunk, pair_gradients
 from .masks import each, on_from, reader_columns, readers, up_to, writer_columns, writers
@@ -230,7 +231,7 @@ def harsh_gradients(
             put(tr(staging[0]), dqueries)
             put(tr(staging[1]), dkeys)
             publish()
-            targets = gl.where(is_r, dr, da), gl.where(is_k, dk, db)
+            targets = either(is_r, dr, da), either(is_k, dk, db)
             if careful | (n < 2):
                 tma.store(targets, staging, at)
             else:

@@ -18,6 +18,7 @@ from . import tma
 from .careful import AB, AK, KEYS, RB, keep_low_keys, keep_low_parts, low, needs_care, put_low_key
 from .columns import column_index
 from .decay import chunk_decay, is_harsh, log_w_tiles, split_log_w, start_running_sum
+from .descriptors import addresses
 from .fragments import SIZE, pack, row_index, zeros
 from .masks import carried, on_from, reader_columns, readers, up_to, writer_columns, writers
 from .packing import Words, delete_masked, load_words, to_operands
@@ -78,14 +79,14 @@ def _solve_and_write(
 @gluon.jit
 def rwkv7_summary(
     inputs: gl.tuple,  # descriptors of log_w, k, a, b and v; in reverse, of log_w, r, a, b and dout
-    packing_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
     maps_ptr: gl.tensor,
     added_ptr: gl.tensor,
     chunks: gl.tensor,
     advance: gl.tensor,  # 64 tokens, or -64 in reverse. As a constant, it would double the time to compile
     H: gl.constexpr,
 ) -> None:
-    (log_w, adding, a_source, b_source, values), t = tma.addresses(inputs, "rwkv7_summary"), allocate(TILES)
+    (log_w, adding, a_source, b_source, values), t = addresses(inputs, "rwkv7_summary"), allocate(TILES)
     allocate_stash()
     (Wraw, W), key_sources = log_w_tiles(t.log_w, inputs[0].dtype), (log_w, adding, a_source, b_source)
     x, a, b = all_as(t.raw, inputs[1].dtype)
@@ -94,16 +95,16 @@ def rwkv7_summary(
     reverse, direction = advance < 0, advance // SIZE
     begin, slot = gl.where(reverse, stop - 1, first), gl.where(reverse, RB, AK)
     tma.load(key_sources, key_tiles, chunk_at(begin, H), keys_ready, True)
-    if packing_ptr is not None:
-        next_words = load_words(packing_ptr, begin, chunks, H)
+    if packing_ptrs is not None:
+        next_words = load_words(packing_ptrs, begin, chunks, H)
     N = zeros()
     M = gl.where(row_index()[:, None] == column_index(N), 1.0, N)
 
     for step in tl.range(stop - first, disable_licm=True):
         chunk, i, words = begin + direction * step, row_index(), None
         tma.load((values,), (t.V,), chunk_at(chunk, H), v_ready, True)
-        if packing_ptr is not None:
-            words, next_words = next_words, load_words(packing_ptr, chunk + direction, chunks, H)
+        if packing_ptrs is not None:
+            words, next_words = next_words, load_words(packing_ptrs, chunk + direction, chunks, H)
         mbarrier.wait(keys_ready, step & 1)
         delete_masked(key_tiles, words)
         split_log_w(Wraw, W)

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from . import tma
 from .careful import AK, RB, RK, keep_low_parts, was_careful
 from .decay import chunk_decay, start_running_sum
+from .descriptors import addresses
 from .fragments import ROWS, SIZE, filled, pack, row_index, zeros
 from .masks import carried
 from .packing import delete_masked, load_words, to_operands, unmasked
@@ -83,7 +84,7 @@ def rwkv7_wide_backward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     residuals: gl.tuple,  # descriptors of dout, and of each chunk's S, Inv and U
     gradients: gl.tuple,  # descriptors of the inputs' gradients
-    packing_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
     relay_ptr: gl.tensor | None,
     last_ptr: gl.tensor,
     chunks: gl.tensor,
@@ -91,10 +92,10 @@ def rwkv7_wide_backward(
     H: gl.constexpr,
 ) -> None:
     DTYPES: gl.constexpr = inputs[1].dtype, inputs[0].dtype
-    arrays = tma.addresses(inputs + residuals + gradients, "rwkv7_wide_backward")
+    arrays = addresses(inputs + residuals + gradients, "rwkv7_wide_backward", packing_ptrs, H)
     r, log_w, k, v, a, b, dout, saved_S, saved_Inv, saved_U, dr, dlog_w, dk, dv, da, db = arrays
     outputs = dr, dk, da, db
-    first, stop = take_over(relay_ptr, chunks, True)
+    first, stop = take_over(relay_ptr, packing_ptrs, chunks, H, True)
     t, Entering = allocate(TILES), allocate_vector()
     allocate_stash()
     lower, upper, (Inv, Spare) = _keys(t, DTYPES, 0), _keys(t, DTYPES, 1), (t.Inv, t.Spare)
@@ -106,13 +107,13 @@ def rwkv7_wide_backward(
     load_keys(key_sources, t.inputs, DTYPES, stop - 1, H, keys_ready, True)
     tma.load_all(_value_loads(value_sources, values, stop - 1, H, values_ready, True))
     tma.load_all(_state_loads(saved_S, lower.S, stop - 1, H, 0, state_ready, True))
-    if packing_ptr is not None:
-        next_words = load_words(packing_ptr, stop - 1, chunks, H)
+    if packing_ptrs is not None:
+        next_words = load_words(packing_ptrs, stop - 1, chunks, H)
 
     for step in tl.range(stop - first, disable_licm=True):
         chunk, i, words = stop - 1 - step, row_index(), None
-        if packing_ptr is not None:
-            words, next_words = next_words, load_words(packing_ptr, chunk - 1, chunks, H)
+        if packing_ptrs is not None:
+            words, next_words = next_words, load_words(packing_ptrs, chunk - 1, chunks, H)
         mbarrier.wait(keys_ready, step & 1)
         harsh = prepare(t.inputs, DTYPES, words)
         tma.wait_for_stores()

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from . import tma
 from .careful import AB, AK, KEYS, RB, RK, fold, keep_low_keys, keep_low_parts, low, needs_care, put_low_key
 from .decay import chunk_decay, start_running_sum
+from .descriptors import addresses
 from .fragments import filled, pack, row_index
 from .masks import carried, each, readers, up_to, writer_columns
 from .packing import Words, load_words, to_operands
@@ -61,15 +62,17 @@ def _solve_carefully(
 def rwkv7_wide_forward(
     inputs: gl.tuple,  # descriptors of r, log_w, k, v, a, b
     outputs: gl.tuple,  # descriptors of the output, and of each chunk's S, Inv and U
-    packing_ptr: gl.tensor | None,
+    packing_ptrs: gl.tuple | None,
     relay_ptr: gl.tensor | None,
     last_ptr: gl.tensor,
     chunks: gl.tensor,
     H: gl.constexpr,
 ) -> None:
     DTYPES: gl.constexpr = inputs[1].dtype, inputs[0].dtype
-    r, log_w, k, v, a, b, out, saved_S, saved_Inv, saved_U = tma.addresses(inputs + outputs, "rwkv7_wide_forward")
-    first, stop = take_over(relay_ptr, chunks, False)
+    r, log_w, k, v, a, b, out, saved_S, saved_Inv, saved_U = addresses(
+        inputs + outputs, "rwkv7_wide_forward", packing_ptrs, H
+    )
+    first, stop = take_over(relay_ptr, packing_ptrs, chunks, H, False)
     t, keys_ready, v_ready = allocate(TILES), tma.new_barrier(2), tma.new_barrier(2)
     S, V, L, Inv, lower, upper = t.S, t.V, t.L, t.Inv, nth(t.operands, 0, OPERANDS), nth(t.operands, 1, OPERANDS)
     R, K, A, B = (lower.R, upper.R), (lower.K, upper.K), (lower.A, upper.A), (lower.B, upper.B)
@@ -79,19 +82,19 @@ def rwkv7_wide_forward(
     raw, W = [arrived[1:] for arrived, _ in blocks], [W for _, W in blocks]
     load_keys((log_w, r, k, a, b), t.inputs, DTYPES, first, H, keys_ready, True)
     put_all(S, load_rows(last_ptr, 0) + load_rows(last_ptr, 1))
-    if packing_ptr is not None:
-        next_words = load_words(packing_ptr, first, chunks, H)
+    if packing_ptrs is not None:
+        next_words = load_words(packing_ptrs, first, chunks, H)
 
-    for chunk in tl.range(first, stop, disable_licm=True):  # `first` is even, as the barriers' phases need
+    for chunk in tl.range(first, stop, disable_licm=True):
         i, words = row_index(), None
         for n in gl.static_range(2):
             tma.load((v,), (V[n],), chunk_at(chunk, H, n), v_ready, True)
-        if packing_ptr is not None:
-            words, next_words = next_words, load_words(packing_ptr, chunk + 1, chunks, H)
-        mbarrier.wait(keys_ready, chunk & 1)
+        if packing_ptrs is not None:
+            words, next_words = next_words, load_words(packing_ptrs, chunk + 1, chunks, H)
+        mbarrier.wait(keys_ready, chunk - first & 1)
         harsh = prepare(t.inputs, DTYPES, words)
         values = as_dtype(V[0], DTYPES[1]), as_dtype(V[1], DTYPES[1])
-        seal(W[0] + W[1], raw[0][1:] + raw[1][1:] + values, S, (raw[0][0],), v_ready, chunk & 1, words)
+        seal(W[0] + W[1], raw[0][1:] + raw[1][1:] + values, S, (raw[0][0],), v_ready, chunk - first & 1, words)
         decays = chunk_decay(W[0]), chunk_decay(W[1])
         tma.wait_for_stores()
         for n in gl.static_range(4):
@@ -123,7 +126,7 @@ def rwkv7_wide_forward(
         load_keys((log_w, r, k, a, b), t.inputs, DTYPES, chunk + 1, H, keys_ready, chunk + 1 < stop)
         ab, rk, rb, ak = scores
 
-        mbarrier.wait(v_ready, chunk & 1)
+        mbarrier.wait(v_ready, chunk - first & 1)
         to_operands(V, DTYPES[1], words)
         ak, reading = up_to(ak, i - 1, words), each(readers, A, words)
         x = wgmma(ak, V[0], wgmma_sum(reading, S[0::2])), wgmma(ak, V[1], wgmma_sum(reading, S[1::2]))

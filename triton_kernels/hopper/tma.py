@@ -10,13 +10,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.language.nvidia.hopper.tma import store_wait
 
 from . import ptx
+from .descriptors import located
 from .fragments import SIZE
-from .tiles import Tile, publish, put, shared_layout
-
-
-def descriptor_form(rank: int, itemsize: int) -> tuple[list[int], gl.NVMMASharedLayout]:
-    """The block shape and the layout for [batch, T, H, width] or [batch, T, width]."""
-    return [1, SIZE.value, *[1] * (rank - 3), SIZE.value], shared_layout(8 * itemsize, rank)
+from .tiles import Tile, publish, put
 
 
 @gluon.jit
@@ -34,22 +30,13 @@ def new_barrier(LOADS: gl.constexpr = 1) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def addresses(descriptors: gl.tuple, KERNEL: gl.constexpr) -> gl.tuple:
-    """The addresses of descriptors, which must be the first parameters of the kernel with this name."""
-    RANK: gl.constexpr = len(descriptors[0].block_shape)
-    found = ()
-    for n in gl.static_range(len(descriptors)):
-        found += (gl.inline_asm(ptx.descriptor_address(KERNEL, n, RANK), "=l", [], gl.int64, is_pure=True),)
-    return found
-
-
-@gluon.jit
 def _copy(DIRECTION: gl.constexpr, arrays: gl.tuple, tiles: gl.tuple, at: gl.tuple, barrier: gl.base_value) -> None:
-    indices = ()
+    blocks, operands = (), (tiles[0].memory, barrier)
     for n in gl.static_range(len(tiles)):
-        indices += (tiles[n].index,)
-    form: gl.constexpr = ptx.copy(DIRECTION, tiles.type, len(at))
-    gl.inline_asm(form[0], form[1], arrays + indices + at + (tiles[0].memory, barrier))
+        blocks += (located(arrays[n], at),)
+        operands += (tiles[n].index,) + blocks[n]
+    form: gl.constexpr = ptx.copy(DIRECTION, tiles.type, blocks.type)  # type: ignore[attr-defined]
+    gl.inline_asm(form[0], form[1], operands)
 
 
 @gluon.jit
