@@ -1,13 +1,14 @@
 """Generating tokens."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
 import pytest
 import tiny
-from blocks import by_path
-from harness import assert_close
+from blocks import by_path, noise
+from harness import assert_close, error, only, sized
 from tiny import EXACT
 
 from jaxlin import models
@@ -48,9 +49,32 @@ def test_ragged_prompts_get_their_likeliest_tokens_and_go_on_from_the_state(kind
     assert_close(by_path(state), by_path(want), "float32")
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    only(itertools.product([1, 3, 33, 65], ["float32", "bfloat16"]), lambda *x: x in [(1, "float32"), (3, "bfloat16")]),
+)
+def test_fused_steps_equal_the_blocks(kernels, rows, dtype):
+    """Channels, ranks and rows fill no block of the kernels. Rows stop at different steps."""
+    width, head_size, hidden = sized((24, 12, 70), (2112, 48, 2200))
+    sizes = {"vocabulary": 5, "width": width, "layers": 2, "head_size": head_size, "hidden": hidden}
+    shapes = jax.eval_shape(lambda: models.init(KEY, "rwkv7", **sizes, ranks={"w": 3, "a": 20, "v": 5, "g": 136}))
+    scales = {name: 0.4 if x.ndim == 1 else max(x.shape) ** -0.5 for name, x in shapes.items()}
+    p = {name: scales[name] * noise(*x.shape, seed=n) for n, (name, x) in enumerate(shapes.items())}
+    empty = jax.eval_shape(models.initial_state, p, np.zeros((rows, 1), "int32"))
+    options = {"state": jax.tree.map(lambda x: noise(*x.shape), empty), "stop": 3, "key": KEY, "temperature": 1e9}
+    with jax.default_matmul_precision("highest"):
+        got = models.generate(p, None, 3, **options, dtype=dtype, implementation=kernels)
+        want = models.generate(p, None, 3, **options, **EXACT)
+    assert got[0].tolist() == want[0].tolist()
+    errors = {name: error(x, by_path(want[1])[name]) for name, x in by_path(got[1]).items()}
+    assert max(errors.values()) < {"float32": 2e-5, "bfloat16": 0.02}[dtype], errors
+
+
 @pytest.mark.exhaustive
-def test_decoding_on_the_kernels(kernels):
-    got, want = (generate(PROMPTS, STEPS, stop=3, implementation=name) for name in (kernels, "reference"))
+def test_decoding_on_the_kernels_under_vmap(kernels, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    got = jax.vmap(lambda prompt: generate(prompt, STEPS, implementation=kernels))(tiny.TOKENS)
+    want = generate(tiny.TOKENS, STEPS)
     assert got[0].tolist() == want[0].tolist()
     assert_close(by_path(got[1]), by_path(want[1]), "float32")
 

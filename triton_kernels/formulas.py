@@ -1,12 +1,14 @@
 """The formulas of jaxlin/xla/formulas.py, for tokenwise.py, each with its gradient. Channels past N read as 0."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from .tiles import Columns
 
 LAYER_NORM_EPSILON, GROUP_NORM_EPSILON = tl.constexpr(1e-5), tl.constexpr(64e-5)
-SMALLEST_SQUARE = tl.constexpr(1e-24)
+SMALLEST_SQUARE, FASTEST_DECAY = tl.constexpr(1e-24), tl.constexpr(math.exp(-0.5))
 
 
 @triton.jit

@@ -143,6 +143,15 @@ def load_matrix(ptr: tl.tensor | None, n: tl.tensor, rows: Columns, columns: Col
 
 
 @triton.jit
+def load_all(ptrs: tl.tuple, n: tl.tensor, rows: Columns, columns: Columns) -> tl.tuple:
+    """`load_matrix` for each of these arrays, in float32."""
+    blocks = ()
+    for m in tl.static_range(len(ptrs)):
+        blocks += (load_matrix(ptrs[m], n, rows, columns).to(tl.float32),)
+    return blocks
+
+
+@triton.jit
 def store_matrix(ptr: tl.tensor | None, n: tl.tensor, rows: Columns, columns: Columns, x: tl.tensor) -> None:
     store(ptr, matrix_rows(n, rows.places, rows.width), columns, x)
 

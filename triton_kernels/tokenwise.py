@@ -11,20 +11,12 @@ import triton.language as tl
 
 from . import formulas
 from .plans import Arrays, Buffer, Compute, Launch, Plan, like, update
-from .tiles import Columns, block_columns, load_matrix, split_block, store_matrix
+from .tiles import block_columns, load_all, load_matrix, split_block, store_matrix
 
 BLOCK = 1024  # channels a program, unless one head has more
 FORWARD_TOKENS = 2  # a program
 # Each backward program writes partial sums of the parameters' gradients, so it takes more tokens.
 BACKWARD_PROGRAMS, FEWEST_TOKENS, MOST_TOKENS = 528, 8, 64
-
-
-@triton.jit
-def _load_all(ptrs: tl.tuple, n: tl.tensor, heads: Columns, channels: Columns) -> tl.tuple:
-    blocks = ()
-    for m in tl.static_range(len(ptrs)):
-        blocks += (load_matrix(ptrs[m], n, heads, channels).to(tl.float32),)
-    return blocks
 
 
 @triton.jit
@@ -46,12 +38,12 @@ def tokenwise(
     SUMS: tl.constexpr = 0 if partial_ptrs is None else len(partial_ptrs)
     (place, heads), channels = split_block(tl.program_id(0), BLOCK_H, H), block_columns(0, BLOCK_N, N)
     row, first = (place // tl.cdiv(T, tokens)).to(tl.int64), place % tl.cdiv(T, tokens) * tokens
-    parameters, sums = _load_all(parameter_ptrs, row, heads, channels), ()
+    parameters, sums = load_all(parameter_ptrs, row, heads, channels), ()
     for _ in tl.static_range(SUMS):
         sums += (tl.zeros([BLOCK_H, BLOCK_N], tl.float32),)
 
     for t in range(first, tl.minimum(first + tokens, T)):
-        results, added = FORMULA(_load_all(sequence_ptrs, row * T + t, heads, channels), parameters, channels), ()
+        results, added = FORMULA(load_all(sequence_ptrs, row * T + t, heads, channels), parameters, channels), ()
         results = (results[0] + load_matrix(added_ptr, row * T + t, heads, channels),) + results[1:]
         for m in tl.static_range(len(result_ptrs)):
             store_matrix(result_ptrs[m], row * T + t, heads, channels, results[m])

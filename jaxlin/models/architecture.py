@@ -1,5 +1,6 @@
 """Which parameters make a model, and reading a model's kind and sizes from theirs."""
 
+import functools
 import re
 from collections.abc import Mapping
 from types import ModuleType
@@ -34,6 +35,11 @@ def is_projection(name: str, shape: Shape) -> bool:
     return name.endswith(".weight") and len(shape) == 2
 
 
+def is_matrix(name: str, shape: Shape) -> bool:
+    """Whether this is a projection, or one of an RWKV7 block's low-rank pairs."""
+    return is_projection(name, shape) or re.search(r"att\.[wavg][12]$", name) is not None
+
+
 def block[T](entries: Mapping[str, T], layer: int) -> dict[str, T]:
     prefix = f"blocks.{layer}."
     return {name.removeprefix(prefix): x for name, x in entries.items() if name.startswith(prefix)}
@@ -43,13 +49,18 @@ def of(subject: str, model: Any) -> Architecture:
     """That of a model's parameters, which it checks. `subject` starts each error."""
     if not isinstance(model, Mapping) or not all(hasattr(x, "shape") for x in model.values()):
         raise TypeError(f"{subject}: parameters must be a flat dict of arrays, as models.load and models.init return.")
-    found = described(subject, {name: x.shape for name, x in model.items()})
+    found = _remembered(subject, tuple((name, x.shape) for name, x in model.items()))
     for name, x in model.items():
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise TypeError(f"{subject}: {name} must be floating, got {x.dtype}. Quantised weights are not supported.")
         if x.shape != found.shapes[name]:
             raise ValueError(f"{subject}: {name} must have shape {found.shapes[name]}, got {x.shape}.")
     return found
+
+
+@functools.lru_cache(16)  # streaming calls `generate` for every few tokens
+def _remembered(subject: str, shapes: tuple[tuple[str, Shape], ...]) -> Architecture:
+    return described(subject, dict(shapes))
 
 
 def check_known(subject: str, shapes: Shapes) -> None:

@@ -140,7 +140,12 @@ def program(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def hidden(
-    settings: stack.Settings, p: Parameters, tokens: jax.Array, state: State | None, packing: Packing
+    settings: stack.Settings,
+    p: Parameters,
+    tokens: jax.Array,
+    state: State | None,
+    packing: Packing,
+    run: Callable[..., Any] = stack.run,
 ) -> tuple[jax.Array, State]:
     """The head's input [..., T, C], and the state."""
     state = _starting(settings, p) if state is None else state
@@ -148,7 +153,7 @@ def hidden(
     x = rows.get(mode="fill", wrap_negative_indices=False, out_sharding=wanted(*spec(tokens), None))
     if "mask" in packing or "cu_seqlens" in packing:  # padding may be any id
         x = jnp.where(placed(counted(settings.subject, packing, tokens.shape), *spec(tokens))[..., None], x, 0)
-    x, blocks = stack.run(settings, p, x.astype(settings.dtype), state.blocks, packing)
+    x, blocks = run(settings, p, x.astype(settings.dtype), state.blocks, packing)
     x, _ = parts.layer_norm(p, "ln_out", x, {"implementation": settings.implementation})
     # A token shift's state is its last unmasked token, of each document and over all devices.
     borders: dict[str, Any] = {name: packing.get(name) for name in ("mask", "cu_seqlens")}

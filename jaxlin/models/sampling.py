@@ -1,6 +1,7 @@
 """Generating tokens: one call for the prompts, then a compiled loop of one step a token."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxlin import Implementation
 from jaxlin.layers.parts import Parameters, beside, precise
 from jaxlin.layers.placement import placed, spec
-from jaxlin.models import forward, stack
+from jaxlin.models import decoding, forward, stack
 from jaxlin.models.forward import State
 from jaxlin.ops import checks
 
@@ -68,6 +69,7 @@ def generate(
 
     if ids.shape[-1]:
         state = _prefill(settings, p, ids, state, packing)
+    settings = settings._replace(fused=decoding.suits(settings, p, state))
     return _decode(settings, p, state, sampler, stops, np.zeros((*ids.shape[:-1], steps), np.int32))
 
 
@@ -144,23 +146,25 @@ def _decode(
     """Fills `written` [..., steps]. Once a row has ended, its tokens are masked."""
     p, steps = stack.narrowed(p, settings.dtype), written.shape[-1]
 
-    def step(n: jax.Array, token: jax.Array, state: State) -> tuple[jax.Array, State]:
+    def step(n: jax.Array, token: jax.Array, state: State, run: Callable[..., Any]) -> tuple[jax.Array, State]:
         x = jnp.asarray(state.hidden, settings.dtype)
         drawn = draw(precise(placed(forward.logits(p, x), *spec(x)[:-1])), sampler, n)
         packing = {} if stops is None else {"mask": (live := _is_live(token, stops))[..., None]}
         token = drawn if stops is None else jnp.where(live, drawn, token)
-        return token, forward.hidden(settings, p, token[..., None], state, packing)[1]
+        return token, forward.hidden(settings, p, token[..., None], state, packing, run)[1]
 
     def goes_on(carry: tuple[Any, ...]) -> jax.Array:
         return (carry[0] < steps) if stops is None else (carry[0] < steps) & _is_live(carry[1], stops).any()
 
     def body(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         n, token, state, written = carry
-        token, state = step(n, token, state)
+        token, state = step(n, token, state, decoding.run if settings.fused else stack.run)
         return n + 1, token, state, jnp.where(beside(written, jnp.arange(steps)) >= n, token[..., None], written)
 
     token = jnp.zeros_like(jnp.asarray(state.hidden)[..., 0], jnp.int32)
-    token, zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, jnp.int32(0), token, state))
+    token, zeros = jax.tree.map(
+        jnp.zeros_like, jax.eval_shape(functools.partial(step, run=stack.run), jnp.int32(0), token, state)
+    )
     state = State(tuple(map(stack.filled, state.blocks, zeros.blocks)), stack.like(zeros.hidden, state.hidden))
     first = jnp.int32(0), token + NO_TOKEN, state, token[..., None] + written
     _, _, state, written = jax.lax.while_loop(goes_on, body, first)

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     implementation: Implementation | None
     scan_layers: bool
     remat: bool | Callable[..., bool]
+    fused: bool = False  # whether `generate` takes its steps through decoding.py
 
 
 def run(
@@ -62,8 +63,8 @@ def _block(
 
 
 def narrowed(p: Parameters, dtype: jnp.dtype) -> Parameters:
-    """The parameters, with the large matrices rounded ahead where each use would round them to bfloat16 anyway."""
-    rounded = (name for name, x in p.items() if dtype == jnp.bfloat16 and architecture.is_projection(name, x.shape))
+    """The parameters, with the matrices rounded ahead where each use would round them to bfloat16 anyway."""
+    rounded = (name for name, x in p.items() if dtype == jnp.bfloat16 and architecture.is_matrix(name, x.shape))
     return p | {name: p[name].astype(dtype) for name in rounded}
 
 
