@@ -48,6 +48,15 @@ def emulated(request, monkeypatch):
         emulator.install(monkeypatch)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def quick_interpreter():
+    import quick_types  # only now: it imports Triton
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(quick_types.ours, "_patched", quick_types.patched)
+        yield
+
+
 @pytest.fixture(scope="module")
 def short_chunks():
     """For tests that only pass through the XLA form. It then compiles in half the time."""

@@ -31,7 +31,14 @@ def documented(page):
 
 
 @pytest.fixture
-def notebook(monkeypatch):
+def quick_default(monkeypatch):
+    """Whole models compile sooner on the scan. A GPU keeps its kernels."""
+    if jaxlin.default_implementation() == "xla":
+        monkeypatch.setattr(jaxlin.device, "default_implementation", lambda: "reference")
+
+
+@pytest.fixture
+def notebook(monkeypatch, quick_default):
     """Runs a notebook, less its installation, with other sizes. Returns its variables."""
 
     def run(name, **sizes):
@@ -66,7 +73,7 @@ def test_training_follows_the_scan():
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/sharding.md", "docs/layers.md"])
-def test_documented_code(page):
+def test_documented_code(page, quick_default):
     assert np.isfinite(np.float32(documented(page)["out"])).all()
 
 
@@ -86,7 +93,7 @@ def test_the_readmes_lines_tune_and_sample_a_trained_model(tmp_path, monkeypatch
     assert names["tokens"][1, :5].tolist() == [7, 6, 5, 4, 3]
 
 
-def test_the_models_page_and_its_resumed_run(tmp_path, monkeypatch):
+def test_the_models_page_and_its_resumed_run(tmp_path, monkeypatch, quick_default):
     monkeypatch.setattr(tempfile, "mkdtemp", lambda *_, real=tempfile.mkdtemp, **__: real(dir=tmp_path))
     with jax.numpy_dtype_promotion("standard"):  # as Optax needs
         names = documented("docs/models.md")
