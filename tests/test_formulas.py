@@ -10,7 +10,7 @@ from harness import assert_close, summed_gradient
 from jaxlin.ops.tokenwise import tokenwise
 
 # Each formula with its numbers of arrays and parameters.
-FORMULAS = [("layer_norm", 1, 2), ("operands", 6, 5), ("readout", 2, 2), ("readout", 3, 2)]
+FORMULAS = [("layer_norm", 1, 2), ("operands", 7, 6), ("readout", 2, 2), ("readout", 3, 2)]
 
 
 def arguments(arrays, parameters, shape, dtype="float32"):
@@ -38,7 +38,7 @@ def test_results_and_gradients(kernels, formula, shape, dtype):
 
 
 def test_a_key_of_zeros(kernels):
-    arrays, parameters = arguments(6, 5, (16, 2, 8))
+    arrays, parameters = arguments(7, 6, (16, 2, 8))
     arrays[1][3] = 0
     check("operands", kernels, arrays, parameters)
 

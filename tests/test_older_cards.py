@@ -76,6 +76,6 @@ def test_the_token_shift():
     token_shift.check(function, *token_shift.sample(), resets=token_shift.RESETS, mask=token_shift.MASK)
 
 
-@pytest.mark.parametrize("formula", [("layer_norm", 1, 2), ("operands", 6, 5), ("readout", 3, 2)], ids=str)
+@pytest.mark.parametrize("formula", [("layer_norm", 1, 2), ("operands", 7, 6), ("readout", 3, 2)], ids=str)
 def test_fused_formulas(formula):
     formulas.check(formula[0], "triton", *formulas.arguments(*formula[1:], (2, 17, 20, 40), "bfloat16"))

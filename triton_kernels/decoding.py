@@ -49,8 +49,8 @@ def norm_and_shift(
 
 @triton.jit
 def rwkv7_heads(
-    array_ptrs: tl.tuple,  # those of `formulas.operands`, then zw and g
-    parameter_ptrs: tl.tuple,  # those of `formulas.operands`, then w0, then those of `formulas.readout`
+    array_ptrs: tl.tuple,  # those of `formulas.operands`, then g
+    parameter_ptrs: tl.tuple,  # those of `formulas.operands`, then those of `formulas.readout`
     live_ptr: tl.tensor | None,
     state_ptr: tl.tensor,  # updated in place
     y_ptr: tl.tensor,
@@ -61,10 +61,9 @@ def rwkv7_heads(
     """All of the time mix that lies between its matrix products, for one head of one row."""
     head, one, channels = tl.program_id(0), block_columns(0, 1, 1), block_columns(0, BLOCK, N)
     S, arrays = load_matrix(state_ptr, head, channels, channels), load_all(array_ptrs, head, one, channels)
-    parameters, r, (zw, g) = load_all(parameter_ptrs, head % H, one, channels), arrays[0], arrays[6:]
-    decay = exp(-tl.sigmoid(zw + parameters[5]) * formulas.FASTEST_DECAY)
-    k, v, a, b, bonus = formulas.operands(arrays[:6], parameters[:5], channels)
-    stepped = decay.T * S + k.T * v + b.T * tl.sum(a.T * S, 0, keep_dims=True)
+    parameters, r, g = load_all(parameter_ptrs, head % H, one, channels), arrays[0], arrays[7]
+    log_w, k, v, a, b, bonus = formulas.operands(arrays[:7], parameters[:6], channels)
+    stepped = exp(log_w).T * S + k.T * v + b.T * tl.sum(a.T * S, 0, keep_dims=True)
     (y,) = formulas.readout((tl.sum(r.T * stepped, 0, keep_dims=True), g, bonus), parameters[6:], channels)
     store_matrix(state_ptr, head, channels, channels, tl.where(_is_live(live_ptr, head // H), stepped, S))
     store_matrix(y_ptr, head, one, channels, y)
@@ -89,7 +88,7 @@ def plan(arrays: Arrays) -> Plan:
         scalars = {"C": H * N, "BLOCK": block}
         return Launch(norm_and_shift, (rows,), reads, writes | mixed, scalars, min(max(block // 256, 1), 16))
 
-    parameters = "att.a0", v0, "att.k_k", "att.k_a", "att.r_k", "att.w0", "att.ln_x.weight", "att.ln_x.bias"
+    parameters = "att.a0", v0, "att.w0", "att.k_k", "att.k_a", "att.r_k", "att.ln_x.weight", "att.ln_x.bias"
     reads = {
         "array_ptrs": ("r", "k", v, "v_first", "za", zv, "zw", "zg"),
         "parameter_ptrs": parameters,

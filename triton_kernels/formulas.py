@@ -52,23 +52,25 @@ def layer_norm_gradients(arrays: tl.tuple, parameters: tl.tuple, channels: Colum
 
 @triton.jit
 def operands(arrays: tl.tuple, parameters: tl.tuple, channels: Columns) -> tl.tuple:
-    (r, k, v, v_first, za, zv), (a0, v0, k_k, k_a, r_k) = arrays, parameters
+    (r, k, v, v_first, za, zv, zw), (a0, v0, w0, k_k, k_a, r_k) = arrays, parameters
     rate, kk = tl.sigmoid(za + a0), _unit(k * k_k)[0]
     key, value = k * (1 + (rate - 1) * k_a), v + (v_first - v) * tl.sigmoid(zv + v0)
-    return key, value, -kk, kk * rate, _sum(r * key * r_k) * value
+    return -tl.sigmoid(zw + w0) * FASTEST_DECAY, key, value, -kk, kk * rate, _sum(r * key * r_k) * value
 
 
 @triton.jit
 def operands_gradients(arrays: tl.tuple, parameters: tl.tuple, channels: Columns) -> tl.tuple:
-    (dkey, dvalue, da, db, dbonus, r, k, v, v_first, za, zv), (a0, v0, k_k, k_a, r_k) = arrays, parameters
+    (dlog_w, dkey, dvalue, da, db, dbonus), (r, k, v, v_first, za, zv, zw) = arrays[:6], arrays[6:]
+    a0, v0, w0, k_k, k_a, r_k = parameters
     rate, share, (kk, factor, scaled) = tl.sigmoid(za + a0), tl.sigmoid(zv + v0), _unit(k * k_k)
-    gain = 1 + (rate - 1) * k_a
+    gain, decay = 1 + (rate - 1) * k_a, tl.sigmoid(zw + w0)
+    dzw = dlog_w * decay * (decay - 1) * FASTEST_DECAY
     key, dscore = k * gain, _sum(dbonus * (v + (v_first - v) * share))
     dkey, dvalue, dkk = dkey + dscore * r * r_k, dvalue + dbonus * _sum(r * key * r_k), db * rate - da
     dza, dzv = (dkey * k * k_a + db * kk) * rate * (1 - rate), dvalue * (v_first - v) * share * (1 - share)
     dscaled = factor * (dkk - tl.where(scaled, _sum(dkk * kk), 0.0) * kk)
-    gradients = dscore * key * r_k, dkey * gain + dscaled * k_k, dvalue * (1 - share), dvalue * share, dza, dzv
-    return gradients + (dza, dzv, dscaled * k, dkey * k * (rate - 1), dscore * r * key)
+    gradients = dscore * key * r_k, dkey * gain + dscaled * k_k, dvalue * (1 - share), dvalue * share, dza, dzv, dzw
+    return gradients + (dza, dzv, dzw, dscaled * k, dkey * k * (rate - 1), dscore * r * key)
 
 
 @triton.jit

@@ -54,8 +54,15 @@ def split(p: Parameters, x: jax.Array, pieces: int, into: list[str], back: str) 
 
 def linear(p: Parameters, name: str, x: jax.Array, axes: Axes = None) -> jax.Array:
     """The weight is [out, in], as PyTorch keeps it. A LoRA pair is applied beside it, and never multiplied out."""
-    y = times(x, p[f"{name}.weight"].T, axes)
-    return y + times(times(x, p[f"{name}.lora_a"].T), p[f"{name}.lora_b"].T, axes) if f"{name}.lora_a" in p else y
+    y = project(x, p[f"{name}.weight"], axes)
+    return y + project(project(x, p[f"{name}.lora_a"]), p[f"{name}.lora_b"], axes) if f"{name}.lora_a" in p else y
+
+
+def project(x: jax.Array, weight: jax.Array, axes: Axes = None) -> jax.Array:
+    """`times` for a weight [out, in]. With a transpose here, XLA would transpose its gradient and its moments too."""
+    *tokens, inner = spec(x)
+    weight = placed(weight.astype(x.dtype), axes, inner)
+    return jnp.tensordot(x, weight, (-1, -1), out_sharding=wanted(*tokens, axes))
 
 
 def times(x: jax.Array, matrix: jax.Array, axes: Axes = None) -> jax.Array:
@@ -118,4 +125,16 @@ def shift(
 def feed_forward(p: Parameters, x: jax.Array, options: dict[str, Any]) -> jax.Array:
     """RWKV's two projections around a squared ReLU. The result is `widened`."""
     hidden = linear(p, "ffn.key", x, split(p, x, len(p["ffn.key.weight"]), ["ffn.key"], "ffn.value"))
-    return linear(p, "ffn.value", jax.nn.relu(widened(hidden, options)) ** 2)
+    return linear(p, "ffn.value", _squared_relu(widened(hidden, options)))
+
+
+@jax.custom_jvp
+def _squared_relu(x: jax.Array) -> jax.Array:
+    return jax.nn.relu(x) ** 2
+
+
+@_squared_relu.defjvp
+def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The slope comes from the result, which the next product keeps anyway. So x need not be kept."""
+    y = _squared_relu(*primals)
+    return y, jnp.where(y > 0, 2 * jnp.sqrt(jnp.where(y > 0, y, 1)), 0) * tangents[0]

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 import jaxlin
 from jaxlin import Implementation
 from jaxlin.layers import call, parameters, parts
-from jaxlin.layers.parts import Parameters, State, beside, channels, fused, heads, linear, precise, times, widened
+from jaxlin.layers.parts import Parameters, State, channels, fused, heads, linear, times, widened
 from jaxlin.layers.placement import placed, spec
 from jaxlin.ops import checks
 
@@ -22,7 +22,6 @@ PROJECTIONS = ["att.receptance", "att.key", "att.value"]
 VALUE_RESIDUAL = ("att.v0", "att.v1", "att.v2")  # the first block has none, though checkpoints may hold them
 IS_FIRST = "att.is_first"  # 1 or 0, in blocks stacked for a scan, where the first must look like the others
 HEADS = "att.r_k"  # a parameter of the shape [H, N]
-FASTEST_DECAY = np.exp(-0.5).item()
 
 
 def layout(layer: int) -> parameters.Layout:
@@ -203,11 +202,9 @@ def _time_mix(
     axes = parts.split(p, xr, H, PROJECTIONS, "att.output")
 
     r, k, v = (linear(p, name, y, axes) for name, y in zip(PROJECTIONS, (xr, xk, xv), strict=True))
-    zw = precise(times(jnp.tanh(times(xw, p["att.w1"])), p["att.w2"], axes))
+    zw = times(jnp.tanh(times(xw, p["att.w1"])), p["att.w2"], axes)
     za = times(times(xa, p["att.a1"]), p["att.a2"], axes)
     g = times(jax.nn.sigmoid(times(xg, p["att.g1"])), p["att.g2"], axes)
-    log_w = -FASTEST_DECAY * jax.nn.sigmoid(beside(zw, p["att.w0"]) + zw)
-    log_w = log_w if dtype == jnp.float16 else log_w.astype(dtype)  # float16 lacks the range for slow decays
     if v_first is None:  # v is mixed with itself, so any gate will do
         v_first, zv, v0 = v, za, "att.a0"
     else:
@@ -215,8 +212,9 @@ def _time_mix(
         v_first = jnp.where(p[IS_FIRST] > 0, v, v_first) if IS_FIRST in p else v_first
 
     # The formulas' results take r's dtype, and so does all from here to the residual.
-    arrays = tuple(heads(y, H) for y in (widened(r, options), k, v, placed(v_first, *spec(v)), za, zv))
-    (k, v, a, b, bonus), r = fused("operands", p, ["att.a0", v0, "att.k_k", "att.k_a", "att.r_k"], arrays, options)
-    out, final = jaxlin.rwkv7(r, k, v, log_w=heads(log_w, H), a=a, b=b, initial_state=state.recurrence, **options)
+    arrays = tuple(heads(y, H) for y in (widened(r, options), k, v, placed(v_first, *spec(v)), za, zv, zw))
+    names = ["att.a0", v0, "att.w0", "att.k_k", "att.k_a", "att.r_k"]
+    (log_w, k, v, a, b, bonus), r = fused("operands", p, names, arrays, options)
+    out, final = jaxlin.rwkv7(r, k, v, log_w=log_w, a=a, b=b, initial_state=state.recurrence, **options)
     (y,), _ = fused("readout", p, ["att.ln_x.weight", "att.ln_x.bias"], (out, heads(g, H), bonus), options)
     return x + linear(p, "att.output", channels(y)).astype(dtype), v_first, State(token, final)

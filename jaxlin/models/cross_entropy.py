@@ -82,7 +82,7 @@ def _pieces(x: jax.Array, targets: jax.Array, vocabulary: int) -> tuple[jax.Arra
 
 
 def _piece(x: jax.Array, targets: jax.Array, head: jax.Array) -> jax.Array:
-    logits = precise(parts.times(x, head.T, spec(head)[0]))
+    logits = precise(parts.project(x, head, spec(head)[0]))
     is_target = jax.lax.broadcast_to_rank(jnp.arange(len(head), dtype=jnp.int32), logits.ndim) == targets[..., None]
     chosen = jnp.where(placed(is_target, *spec(logits)), logits, 0).sum(-1)  # XLA fuses this, unlike a gather
     losses = jnp.where(targets < len(head), jax.nn.logsumexp(logits, -1) - chosen, jnp.nan)
