@@ -4,6 +4,7 @@ Each value of each parameter runs at least once, in the cheapest way. Marks chan
 
     pairs         each op runs on the kernels too, for code in which they differ
     any_op        one op will do, for code that they all share
+    on_kernels    "xla" is left out, since there this is JAX's own work, or code that another test runs
     exhaustive    this case does not run, since another shows the same
 
 "reference" is the judge of the other implementations, so beside them it is left out. Tests on a GPU never are.
@@ -19,7 +20,8 @@ def wanted(item):
     """The values, and the pairs of them, that this case would cover."""
     values = list(enumerate(item.callspec._idlist))
     judge = item.callspec.params.get("implementation") == "reference" and "reference" in item.callspec._idlist
-    if judge or item.get_closest_marker("exhaustive"):
+    plain = item.callspec.params.get("implementation") == "xla" and item.get_closest_marker("on_kernels")
+    if judge or plain or item.get_closest_marker("exhaustive"):
         return set()
     if item.get_closest_marker("any_op"):
         return {(n, "an op" if value in ARGUMENTS else value) for n, value in values}

@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs kernels on an NVIDIA GPU, and is skipped without one")
-    for name in "pairs", "any_op", "exhaustive":
+    for name in "pairs", "any_op", "on_kernels", "exhaustive":
         config.addinivalue_line("markers", f"{name}: see tests/combinations.py")
 
 

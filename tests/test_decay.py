@@ -50,6 +50,7 @@ def test_long_harsh_rwkv6_in_wide_ragged_float32_heads(implementation):
     )
 
 
+@pytest.mark.on_kernels
 def test_harsh_decays_in_wide_ragged_heads(implementation):
     log_w = -np.exp(np.random.default_rng(4).normal(size=(1, 70, 2, 100)))
     check(implementation, sample(T=70, K=100, V=120, lead=(1,), H=2, log_w=log_w))
@@ -57,6 +58,7 @@ def test_harsh_decays_in_wide_ragged_heads(implementation):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @both_ops
+@pytest.mark.on_kernels
 def test_each_head_is_right_on_its_own(implementation, op, dtype):
     arrays = sample(op, dtype=dtype, lead=(1,), H=3, log_w=np.array([-0.01, -1, -5])[:, None])
     got, want = run(implementation, arrays), exact(arrays)

@@ -34,6 +34,7 @@ def test_prefill_then_steps_equal_one_call(sample, implementation, dtype):
     assert_close(want, {"out": jnp.concatenate([prefilled, decoded], 1), "state": state}, dtype)
 
 
+@pytest.mark.on_kernels
 def test_each_row_resets_and_waits_on_its_own(sample, implementation):
     """Row 1 starts a new request over a state of NaN, and row 2 is idle throughout."""
     mask, resets = np.array([[1, 0, 1, 1], [0, 1, 1, 0], [0, 0, 0, 0]]), np.array([[0, 1, 0, 1], [0, 1, 0, 0], [1] * 4])

@@ -125,7 +125,7 @@ MODULES = [*(f"ops.{name}" for name in (*ARGUMENTS, "token_shift_mix")), "device
 MODULES += [f"layers.{name}" for name in ("rwkv7", "rwkv6", "retnet", "flax", "equinox")]
 
 
-@pytest.mark.parametrize("name", only(MODULES, lambda name: not name.startswith("layers") or "flax" in name))
+@pytest.mark.parametrize("name", only(MODULES, lambda name: not name.startswith("layers")))
 def test_docstrings(name):
     module = importlib.import_module(f"jaxlin.{name}")
     names = {"jaxlin": jaxlin, "jnp": jax.numpy, name.rpartition(".")[2]: module}

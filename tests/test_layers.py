@@ -90,7 +90,7 @@ def test_prefill_then_a_step_and_packed_documents_equal_plain_calls(module):
     assert_close(got, want, "float32")
 
 
-@both
+@pytest.mark.parametrize("module", [rwkv7, pytest.param(rwkv6, marks=pytest.mark.exhaustive)])
 def test_zero_keys_and_masked_nans_leave_every_gradient_finite(module):
     x, blocks, mask = inputs().astype("bfloat16"), blocks_of(module), np.arange(20) != 7
     x[7], blocks[0]["att.key.weight"] = np.nan, jnp.zeros((C, C))

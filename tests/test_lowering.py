@@ -11,6 +11,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 import pytest
 import triton
 from harness import ARGUMENTS, SEQUENCES, call, check, job, only, sample, total
@@ -19,6 +20,7 @@ from jax_triton import triton_lib
 from triton._C.libtriton import ir, nvidia, passes
 
 import jaxlin
+from jaxlin import models
 from jaxlin.kernels import retention_plans, rwkv_plans
 from jaxlin.kernels.plans import GPU
 from jaxlin.layers import rwkv7
@@ -103,7 +105,10 @@ def lower_portable(monkeypatch, capability, op, K, V, dtype):
 # sm_80 gets sm_89's products in more shared memory. Where K takes one block or the most, they need the most of it.
 @pytest.mark.parametrize(
     ("op", "K", "V", "dtype"),
-    only(CONFIGURATIONS, lambda op, K, V, dtype: K in (64, 256) and (dtype == "bfloat16") == (op != "rwkv6")),
+    only(
+        CONFIGURATIONS,
+        lambda op, K, V, dtype: K in (64 * (op != "rwkv7"), 256) and (dtype == "bfloat16") == (op != "rwkv6"),
+    ),
 )
 def test_portable_configurations_fit_the_smallest_gpu(monkeypatch, layouts, op, K, V, dtype):
     lower_portable(monkeypatch, 89, op, K, V, dtype)
@@ -215,6 +220,26 @@ def test_steps_and_stretches_fit_the_smallest_gpu(monkeypatch, layouts, op, K, V
     text = lower(jax.grad(loss) if last == "chain" and op == "retention" else loss, shapes(op, K, V, T=T, rows=1))
     assert last in [kernel.name for kernel in layouts]
     assert T > 1 or launches(text) == 1
+    assert max(kernel.shared_mem_bytes for kernel in layouts) <= SHARED_MEMORY[89]
+
+
+@pytest.mark.parametrize("op", only(ARGUMENTS, "retention".__eq__))
+def test_documents_fit_the_smallest_gpu(monkeypatch, layouts, op):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 89)
+    arrays = shapes(op, 128, 128, "float32", "float32")
+    arrays.pop("initial_state", None)
+    lower(lambda x: call(**x, cu_seqlens=np.array([0, 9, 200])), arrays)
+    assert 0 < max(kernel.shared_mem_bytes for kernel in layouts) <= SHARED_MEMORY[89]
+
+
+@pytest.mark.parametrize("rows", only([1, 32, 64], lambda rows: rows == 64))
+def test_a_decoding_step_fits_the_smallest_gpu(monkeypatch, layouts, rows):
+    monkeypatch.setattr(jaxlin.device, "compute_capability", lambda: 89)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    p = jax.eval_shape(lambda: models.init(jax.random.key(0), "rwkv7", vocabulary=8, width=2048, layers=1))
+    state = jax.eval_shape(models.initial_state, p, np.zeros((rows, 1), "int32"))
+    text = lower(lambda p, state: models.generate(p, None, 2, temperature=0, state=state), p, state)
+    assert launches(text) == (8 if rows == 1 else 5)
     assert max(kernel.shared_mem_bytes for kernel in layouts) <= SHARED_MEMORY[89]
 
 

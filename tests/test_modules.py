@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import safetensors.flax
 from flax import nnx, serialization
-from harness import assert_close, assert_identical
+from harness import assert_close, assert_identical, only
 from test_layers import KEY, C, checkpoint, inputs
 
 from jaxlin.layers import equinox, flax, retnet, rwkv6, rwkv7
@@ -20,7 +20,10 @@ from jaxlin.layers import equinox, flax, retnet, rwkv6, rwkv7
 pytestmark = pytest.mark.usefixtures("short_chunks")
 
 
-@pytest.mark.parametrize(("name", "module"), [("RWKV7Block", rwkv7), ("RWKV6Block", rwkv6), ("RetNetBlock", retnet)])
+@pytest.mark.parametrize(
+    ("name", "module"),
+    only([("RWKV7Block", rwkv7), ("RWKV6Block", rwkv6), ("RetNetBlock", retnet)], lambda _, x: x is not rwkv6),
+)
 def test_both_modules_run_the_pure_block(name, module):
     if module is retnet:
         in_flax, function = flax.RetNetBlock(C, 2, rngs=nnx.Rngs(0)), functools.partial(retnet.block, heads=2)

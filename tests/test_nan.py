@@ -31,6 +31,7 @@ def assert_isolated(implementation, arrays, **options):
                 assert_identical(*(np.delete(y.reshape(rows * H, -1), 1, 0) for y in heads))
 
 
+@pytest.mark.on_kernels
 def test_narrow_heads(sample, implementation):
     assert_isolated(implementation, sample(T=9, K=8, V=8, H=2))
 

@@ -56,6 +56,7 @@ def test_packed_documents_equal_separate_runs(implementation, arguments):
 
 
 @decays
+@pytest.mark.on_kernels
 def test_no_gradient_leaves_its_document(implementation, arguments):
     arrays, inside = harness.sample(**arguments), np.isin(np.arange(TOKENS), range(17, 64))
     dout, dstate = cotangents(arrays)
@@ -71,6 +72,7 @@ def test_values_so_wide_that_the_keys_are_decayed_ahead(kernels, op):
 
 
 @pytest.mark.any_op
+@pytest.mark.on_kernels
 def test_a_reset_at_every_token(sample, implementation):
     check(implementation, sample(), resets=np.ones((2, TOKENS), bool))
 

@@ -41,6 +41,7 @@ def test_the_gradient_of_q_replays_whole_and_ragged_intervals(kernels, T):
     check(kernels, sample("retention", T=T, lead=(), H=sized(1, 3)))
 
 
+@pytest.mark.on_kernels
 def test_retnets_real_heads(implementation):
     check(implementation, sample("retention", T=sized(33, 70), K=256, V=428, lead=(), H=1))
 

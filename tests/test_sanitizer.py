@@ -14,8 +14,9 @@ import test_formulas as formulas
 import test_token_shift_mix as shift
 
 import jaxlin
+from jaxlin import models
 
-KERNELS = "rwkv|retention|token_shift|tokenwise|chain|step"
+KERNELS = "rwkv|retention|token_shift|tokenwise|chain|step|few_row|norm_and_shift"
 
 
 def recurrence(implementation, op, T, K, V, dtype="bfloat16", rows=1, multiprocessors=132):
@@ -35,6 +36,19 @@ def replaying(T):
     arrays = harness.sample("retention", T, 40, 40, lead=(1,))
     del arrays["initial_state"]
     return harness.run("triton", arrays)
+
+
+def documents(implementation, op, K):
+    """Traced borders that are no borders."""
+    arrays = harness.sample(op, 150, K, K)
+    arrays["initial_state"] = dstate = np.stack([arrays["initial_state"]] * 4, 1)
+    borders = np.array([[-9, 3, 1, 70, 999], [0, 0, 149, 150, 150]])
+    return harness.run(implementation, arrays, (harness.cotangents(arrays)[0], dstate), cu_seqlens=borders)
+
+
+def decoding(rows):
+    p = models.init(jax.random.key(0), "rwkv7", vocabulary=8, width=72, layers=2, head_size=24, ranks={"w": 5})
+    return models.generate(p, np.ones((rows, 1), "int32"), 2, temperature=0)[1].hidden
 
 
 def token_shift(delta):
@@ -65,6 +79,8 @@ CASES = {
         *((recurrence, "triton", "retention", 777, K, V) for K, V in ((20, 20), (100, 120))),
         *((replaying, T) for T in (70, 777)),
     ],
+    "documents": [(documents, name, op, 40) for name, op in (("triton", "rwkv7"), ("triton_portable", "rwkv6"))],
+    "decoding": [(decoding, rows) for rows in (1, 3)],
     "small": [
         *((recurrence, "triton", op, 3, 50, 70) for op in harness.ARGUMENTS),
         *((token_shift, delta) for delta in (False, True)),

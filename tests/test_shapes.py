@@ -57,6 +57,7 @@ def test_dtypes(sample, implementation, dtype, log_w_dtype):
 
 
 @pytest.mark.parametrize(("op", "name"), [("rwkv7", "a"), ("rwkv7", "k"), ("rwkv6", "k"), ("retention", "k")])
+@pytest.mark.on_kernels
 def test_a_float32_input_among_16_bit_ones_keeps_its_precision(implementation, op, name):
     arrays = harness.sample(op, lead=(1,)) | {name: harness.sample(op, dtype="float32", lead=(1,))[name]}
     check(implementation, arrays, tolerances={"state": 2e-5, f"d{name}": 2e-5})
@@ -77,12 +78,14 @@ def test_leading_axes(sample, implementation, lead):
 
 @pytest.mark.parametrize("which", [0, slice(1)], ids=["missing", "one"])
 @pytest.mark.any_op
+@pytest.mark.on_kernels
 def test_the_initial_state_broadcasts_and_sums_its_gradient(sample, implementation, which):
     arrays = sample()
     check(implementation, arrays | {"initial_state": arrays["initial_state"][which]})
 
 
 @pytest.mark.parametrize("uses_state", [False, True])
+@pytest.mark.on_kernels
 def test_the_initial_state_defaults_to_zeros(sample, implementation, uses_state):
     arrays = sample(initial_state=0)
     dout, dstate = harness.cotangents(arrays)
@@ -99,6 +102,7 @@ def test_numpy_inputs_with_fewer_tokens_than_heads_outside_jit(sample, implement
 
 
 @pytest.mark.any_op
+@pytest.mark.on_kernels
 def test_a_traced_scale_and_its_gradient(sample, implementation):
     arrays = sample()
     out = exact(arrays)["out"].astype(jnp.bfloat16)  # as the cotangent, so that the terms of dscale do not cancel

@@ -59,6 +59,7 @@ def test_gradients_flow_through_both_states(sample, implementation, devices):
 
 
 @on_the_cpu
+@pytest.mark.on_kernels
 def test_an_axis_of_one_device(implementation):
     assert_right(implementation, 1, small(functools.partial(harness.sample, "retention")), DOCUMENTS)
 
@@ -71,6 +72,7 @@ def test_documents_cross_devices(sample, implementation):
 
 @on_the_cpu
 @pytest.mark.any_op
+@pytest.mark.on_kernels
 def test_resets_with_no_initial_state_and_no_type_checks(sample, implementation):
     arrays = small(sample, dtype="bfloat16")
     del arrays["initial_state"]

@@ -57,10 +57,12 @@ def assert_right(function, arrays):
     assert_close(got, exact(arrays, resets=RESETS))
 
 
+@pytest.mark.on_kernels
 def test_grad_of_vmap_sums_a_shared_gradient(op, arrays):
     assert_right(jax.vmap(op, (by_kind(arrays, 0, None), 0)), arrays)
 
 
+@pytest.mark.on_kernels
 def test_vmap_of_grad_gives_a_gradient_for_each_row(op, arrays):
     def row(arrays, resets, seeds):
         return differentiate(lambda **x: op(x, resets), arrays, seeds)
@@ -74,6 +76,7 @@ def test_vmap_of_grad_gives_a_gradient_for_each_row(op, arrays):
         )
 
 
+@pytest.mark.on_kernels
 def test_nested_vmap_over_rows_and_heads_under_checkpoint(op, arrays):
     def one_head(arrays, resets):
         out, state = op({name: x[:, None] if name in SEQUENCES else x[None] for name, x in arrays.items()}, resets)
@@ -83,6 +86,7 @@ def test_nested_vmap_over_rows_and_heads_under_checkpoint(op, arrays):
     assert_right(jax.vmap(heads, (by_kind(arrays, 0, None), 0)), arrays)
 
 
+@pytest.mark.on_kernels
 def test_vmap_over_cotangents_alone(op, arrays):
     def gradients(factor):
         return differentiate(
@@ -109,6 +113,7 @@ def test_scan_of_checkpointed_calls(op, arrays, policy):
     assert_right(halves, with_a_state_for_each_row(arrays))
 
 
+@pytest.mark.on_kernels
 def test_scan_over_stacked_states(op, arrays):
     def rows(arrays, resets):
         stacked = sequences(arrays) | {"initial_state": arrays["initial_state"]}
@@ -127,6 +132,7 @@ def test_shard_map_over_rows_and_heads(op, arrays, implementation, check_vma):
     assert_right(jax.shard_map(op, mesh=mesh, in_specs=specs, out_specs=results, check_vma=check_vma), arrays)
 
 
+@pytest.mark.on_kernels
 def test_pmap(op, arrays, implementation):
     devices = devices_for(implementation)[:2]
 
@@ -141,6 +147,7 @@ def test_pmap(op, arrays, implementation):
     assert_close(got, exact(arrays, resets=RESETS))
 
 
+@pytest.mark.on_kernels
 def test_grad_outside_jit(op, arrays):
     assert_close(differentiate(lambda **x: op(x, RESETS), arrays, cotangents(arrays)), exact(arrays, resets=RESETS))
 

@@ -13,7 +13,7 @@ from .tiles import Columns, block_columns
 
 MOST_ROWS = 64  # with more, the framework's products do better
 TILE = 16384  # elements of a matrix that a program loads at once, for one row
-ALONE = True  # whether one row's single products use the kernel
+ALONE = True
 
 type Activation = Literal["tanh", "sigmoid", "squared relu"] | None
 
