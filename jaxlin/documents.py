@@ -49,7 +49,8 @@ def places(cu_seqlens: jax.Array, mask: jax.Array, size: int = PIECE) -> Places:
         table = jnp.stack([starts, starts + ends - begins, ends, jnp.full_like(ends, T)], -1)
         return Places(jnp.zeros_like(tokens, bool), (tokens >= 0) & mask[tokens], tokens, table)
 
-    return _on_rows(row, _settled(cu_seqlens, mask.shape[-1]), mask)
+    found = _on_rows(row, _settled(cu_seqlens, mask.shape[-1]), mask)
+    return jax.lax.optimization_barrier(found)  # XLA would spend seconds on folding whatever is constant
 
 
 def scan(
