@@ -87,7 +87,7 @@ def scan(
 def shift(
     backend: Backend, cu_seqlens: jax.Array, inputs: Arrays, states: jax.Array, mask: jax.Array, has_state: bool
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
-    """The token shift of each document. Its first token is a reset, and is then mixed again with the state."""
+    """The token shift of each document. Its first token is a reset, and then gains the state's share."""
     x, T = inputs["x"], mask.shape[-1]
 
     def ends(borders: jax.Array, mask: jax.Array) -> tuple[jax.Array, ...]:
@@ -97,17 +97,15 @@ def shift(
         first, last = (jnp.where(first < borders[1:], t, T) for t in (first, last))
         return first, last, (first[:, None] == _range(T)[None]).any(0)
 
-    def put(y: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-        return y.at[rows].set(values.astype(y.dtype), mode="drop")
+    def add(rows: jax.Array, y: jax.Array, values: jax.Array) -> jax.Array:
+        return y.at[rows, 0].add(values.astype(y.dtype), mode="drop")
 
     first, last, resets = _on_rows(ends, _settled(cu_seqlens, T), mask)
     mixed, _ = backend(inputs, jnp.zeros_like(states[..., 0, :]), Packing(resets, mask))
     seen = (first < T)[..., None]
     if has_state and "delta" not in inputs:
-        token = _taken(x, first).astype(states.dtype)
-        delta, mixes = jnp.where(seen, states, 0)[..., None, :] - token, jnp.unstack(inputs["mix"], axis=-2)
-        values = (token + delta * mix[..., None, None, :] for mix in mixes)
-        mixed = tuple(_on_rows(put, y, first, new, lead=mask.ndim - 1) for y, new in zip(mixed, values, strict=True))
+        shares = (jnp.where(seen, states, 0) * mix[..., None, :] for mix in jnp.unstack(inputs["mix"], axis=-2))
+        mixed = tuple(_on_rows(add, first, y, share) for y, share in zip(mixed, shares, strict=True))
     return mixed, jnp.where(seen, _taken(x, last)[..., 0, :].astype(states.dtype), states)
 
 

@@ -55,7 +55,7 @@ def test_ragged_prompts_get_their_likeliest_tokens_and_go_on_from_the_state(kind
 )
 def test_fused_steps_equal_the_blocks(kernels, rows, dtype):
     """Channels, ranks and rows fill no block of the kernels. Rows stop at different steps."""
-    width, head_size, hidden = sized((24, 12, 70), (2112, 48, 2200))
+    width, head_size, hidden = sized((24, 12, 70), (2112, 48, 6200))
     sizes = {"vocabulary": 5, "width": width, "layers": 2, "head_size": head_size, "hidden": hidden}
     shapes = jax.eval_shape(lambda: models.init(KEY, "rwkv7", **sizes, ranks={"w": 3, "a": 20, "v": 5, "g": 136}))
     scales = {name: 0.4 if x.ndim == 1 else max(x.shape) ** -0.5 for name, x in shapes.items()}

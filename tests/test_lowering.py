@@ -239,7 +239,7 @@ def test_a_decoding_step_fits_the_smallest_gpu(monkeypatch, layouts, rows):
     p = jax.eval_shape(lambda: models.init(jax.random.key(0), "rwkv7", vocabulary=8, width=2048, layers=1))
     state = jax.eval_shape(models.initial_state, p, np.zeros((rows, 1), "int32"))
     text = lower(lambda p, state: models.generate(p, None, 2, temperature=0, state=state), p, state)
-    assert launches(text) == (8 if rows == 1 else 5)
+    assert launches(text) == (8 if rows == 1 else 6)
     assert max(kernel.shared_mem_bytes for kernel in layouts) <= SHARED_MEMORY[89]
 
 

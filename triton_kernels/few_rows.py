@@ -13,7 +13,7 @@ from .tiles import Columns, block_columns
 
 MOST_ROWS = 64  # with more, the framework's products do better
 TILE = 16384  # elements of a matrix that a program loads at once, for one row
-ALONE = True
+FEWEST_RESULTS = 6144  # of a product on its own, for several rows: fewer would not give each multiprocessor a program
 
 type Activation = Literal["tanh", "sigmoid", "squared relu"] | None
 
@@ -113,11 +113,11 @@ def few_row_products(
 
 def plan(products: list[Product], shapes: dict[str, tuple[int, ...]], rows: int, dtype: str) -> Plan:
     """Products that need none of each other's results. `shapes` has the matrices', and all arrays are in `dtype`."""
-    if (rows > 1 or not ALONE) and (rows > MOST_ROWS or dtype != "bfloat16" or len(products) == 1):
+    sizes = [shapes[each.matrix][:: -1 if each.transposed else 1] for each in products]
+    if rows > 1 and (rows > MOST_ROWS or dtype != "bfloat16" or (len(sizes) == 1 and sizes[0][1] < FEWEST_RESULTS)):
         return [Compute(each.out, each.compute, (each.x, each.matrix)) for each in products]
     shares: list[Share] = []
-    for each in products:
-        K, N = shapes[each.matrix][:: -1 if each.transposed else 1]
+    for each, (K, N) in zip(products, sizes, strict=True):
         blocks = _blocks(K, each.transposed) if rows == 1 else (64, min(128, max(16, triton.next_power_of_2(K))))
         shares.append(Share(shares[-1].stop if shares else 0, N, K, *blocks, each.transposed, each.activation))
     reads = {"x_ptrs": tuple(each.x for each in products), "matrix_ptrs": tuple(each.matrix for each in products)}
