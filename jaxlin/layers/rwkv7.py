@@ -204,7 +204,6 @@ def _time_mix(
     r, k, v = (linear(p, name, y, axes) for name, y in zip(PROJECTIONS, (xr, xk, xv), strict=True))
     zw = times(jnp.tanh(times(xw, p["att.w1"])), p["att.w2"], axes)
     za = times(times(xa, p["att.a1"]), p["att.a2"], axes)
-    g = times(jax.nn.sigmoid(times(xg, p["att.g1"])), p["att.g2"], axes)
     if v_first is None:  # v is mixed with itself, so any gate will do
         v_first, zv, v0 = v, za, "att.a0"
     else:
@@ -216,5 +215,11 @@ def _time_mix(
     names = ["att.a0", v0, "att.w0", "att.k_k", "att.k_a", "att.r_k"]
     (log_w, k, v, a, b, bonus), r = fused("operands", p, names, arrays, options)
     out, final = jaxlin.rwkv7(r, k, v, log_w=log_w, a=a, b=b, initial_state=state.recurrence, **options)
-    (y,), _ = fused("readout", p, ["att.ln_x.weight", "att.ln_x.bias"], (out, heads(g, H), bonus), options)
+
+    @jax.checkpoint  # the gate is cheap to widen again, so the backward pass keeps only its narrow form
+    def readout(p: Parameters, out: jax.Array, narrow: jax.Array, bonus: jax.Array) -> jax.Array:
+        g = heads(times(narrow, p["att.g2"], axes), H)
+        return fused("readout", p, ["att.ln_x.weight", "att.ln_x.bias"], (out, g, bonus), options)[0][0]
+
+    y = readout(p, out, jax.nn.sigmoid(times(xg, p["att.g1"])), bonus)
     return x + linear(p, "att.output", channels(y)).astype(dtype), v_first, State(token, final)

@@ -84,7 +84,8 @@ def _pieces(x: jax.Array, targets: jax.Array, vocabulary: int) -> tuple[jax.Arra
 def _piece(x: jax.Array, targets: jax.Array, head: jax.Array) -> jax.Array:
     logits = precise(parts.project(x, head, spec(head)[0]))
     is_target = jax.lax.broadcast_to_rank(jnp.arange(len(head), dtype=jnp.int32), logits.ndim) == targets[..., None]
-    chosen = jnp.where(placed(is_target, *spec(logits)), logits, 0).sum(-1)  # XLA fuses this, unlike a gather
+    # XLA fuses this product. For a gather or a `where`, it would hold float32 zeros as large as the logits.
+    chosen = (placed(is_target, *spec(logits)).astype(logits.dtype) * logits).sum(-1)
     losses = jnp.where(targets < len(head), jax.nn.logsumexp(logits, -1) - chosen, jnp.nan)
     return jnp.where(targets >= 0, losses, 0).sum()
 
