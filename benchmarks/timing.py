@@ -27,5 +27,6 @@ def milliseconds(contender: Contender) -> float:
         return (time.perf_counter() - start) / calls
 
     seconds_a_call(1)
-    calls = max(3, round(ROUND_SECONDS / seconds_a_call(3)))
+    each = seconds_a_call(3)
+    calls = max(3, round(ROUND_SECONDS / each)) if each < 10 * ROUND_SECONDS else 1
     return statistics.median(seconds_a_call(calls) for _ in range(ROUNDS)) * 1e3
