@@ -2,6 +2,7 @@
 
 import functools
 
+import adjoint
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,9 +146,11 @@ def run(implementation, arrays, seeds=None, **options):
 
 def exact(arrays, seeds=None, **options):
     """`run` for the scan in float64, on the same rounded inputs."""
+    wide, seeds = {name: np.asarray(x, "float64") for name, x in arrays.items()}, seeds or cotangents(arrays)
+    if adjoint.suits(wide, options):
+        return adjoint.run(wide, seeds, **options)
     with jax.enable_x64():
-        wide = {name: np.asarray(x, "float64") for name, x in arrays.items()}
-        return run("reference", wide, seeds or cotangents(arrays), **options)
+        return run("reference", wide, seeds, **options)
 
 
 def error(got, want):

@@ -1,8 +1,9 @@
-"""The scan that judges every other implementation, against the definition written out in NumPy."""
+"""The scans that judge every other implementation, against the definition written out in NumPy."""
 
+import jax
 import numpy as np
 import pytest
-from harness import cotangents, exact
+from harness import cotangents, error, exact, run
 
 
 def by_definition(k, v, initial_state, scale=None, resets=None, segment_ids=None, mask=None, **x):
@@ -49,7 +50,10 @@ RESETS, MASK, IDS = RNG.random((4, 20)) < 0.2, RNG.random((4, 20)) < 0.6, RNG.in
 def test_values_and_gradients_follow_the_definition(sample, options):
     arrays = sample(T=20, K=5, V=7, dtype="float64", lead=(4,))
     arrays = {name: x.astype("float64") for name, x in arrays.items()}
-    got = exact(arrays, **options)
+    with jax.enable_x64():
+        got = run("reference", arrays, **options)
+    errors = {name: error(x, got[name]) for name, x in exact(arrays, **options).items()}
+    assert errors == pytest.approx(dict.fromkeys(got, 0), abs=1e-12)
     out, state = by_definition(**arrays, **options)
     np.testing.assert_allclose(got["out"], out, atol=1e-12)
     np.testing.assert_allclose(got["state"], state, atol=1e-12)
