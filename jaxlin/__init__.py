@@ -1,6 +1,7 @@
 """Fast linear-recurrence kernels for JAX."""
 
 from jaxlin.device import default_implementation
+from jaxlin.ops.gated import gated_delta_rule, gla
 from jaxlin.ops.options import Implementation
 from jaxlin.ops.retention import retention, retnet_log_gamma
 from jaxlin.ops.rwkv6 import rwkv6
@@ -10,6 +11,8 @@ from jaxlin.ops.token_shift_mix import token_shift_mix
 __all__ = [
     "Implementation",
     "default_implementation",
+    "gated_delta_rule",
+    "gla",
     "retention",
     "retnet_log_gamma",
     "rwkv6",

@@ -16,9 +16,14 @@ def scan(declared: Recurrence, inputs: Arrays, state: jax.Array, packing: Packin
 
     def step(S: jax.Array, token: Arrays) -> tuple[jax.Array, jax.Array]:
         x = {name: _as_column(y, S) for name, y in {**inputs, **token}.items()}
+        if declared.normalize:
+            x |= {name: unit_length(x[name], -2) for name in (declared.query, "k")}
+        decayed = jnp.exp(x["log_gamma" if declared.decay == "constant" else "log_w"]) * S
         written = x["k"] * x["v"].mT
-        new = jnp.exp(x["log_gamma" if declared.decay == "constant" else "log_w"]) * S + written
-        if declared.low_rank:
+        if declared.transition == "delta":
+            written = x["beta"] * x["k"] * (x["v"].mT - (x["k"] * decayed).sum(-2, keepdims=True))
+        new = decayed + written
+        if declared.transition == "low rank":
             new += x["b"] * (x["a"] * S).sum(-2, keepdims=True)
         read = S + x["u"] * written if declared.bonus else new
         return new, (x.get("scale", 1) * x[declared.query] * read).sum(-2)
@@ -34,6 +39,10 @@ def token_shift_mix(inputs: Arrays, state: jax.Array, packing: Packing | None) -
         return x[..., 0, :], tuple(x + delta * row[..., None, :] for row in jnp.unstack(inputs["mix"], axis=-2))
 
     return _scan(step, {name: x for name, x in inputs.items() if name != "mix"}, state, packing)
+
+
+def unit_length(x: jax.Array, axis: int) -> jax.Array:
+    return x * jax.lax.rsqrt((x**2).sum(axis, keepdims=True) + 1e-6)
 
 
 def _as_column(x: jax.Array, S: jax.Array) -> jax.Array:

@@ -121,7 +121,7 @@ def test_streamed_text_joins_the_bytes_of_a_character(monkeypatch):
     assert "".join(generate.stream({}, "In", 50, 0, 1, 1)) == " Zürich,\n'\\ 東京🦆"
 
 
-MODULES = [*(f"ops.{name}" for name in (*ARGUMENTS, "token_shift_mix")), "device"]
+MODULES = [*(f"ops.{name}" for name in (*ARGUMENTS, "gated", "token_shift_mix")), "device"]
 MODULES += [f"layers.{name}" for name in ("rwkv7", "rwkv6", "retnet", "flax", "equinox")]
 
 

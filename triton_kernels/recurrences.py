@@ -8,6 +8,7 @@ Axes are letters: H for heads, G for key heads where several heads may read one,
 """
 
 import dataclasses
+import functools
 from typing import Literal
 
 
@@ -15,15 +16,17 @@ from typing import Literal
 class Recurrence:
     """A "channel" or "head" decay is the sequence `log_w`, and a "constant" one the parameter `log_gamma`.
 
-    Only a "low rank" transition has the term with `a` and `b`. A parameter `scale` multiplies each head's output.
+    Only a "low rank" transition has the term with `a` and `b`. A "delta" one has it with a = -decay k and b = beta k,
+    and also writes beta k in place of k. A parameter `scale` multiplies each head's output.
     """
 
     name: str
     sequences: dict[str, str]  # the axes of each after [..., T]. The query comes first
     parameters: dict[str, str]
     decay: Literal["channel", "head", "constant"]
-    transition: Literal["diagonal", "low rank"]
+    transition: Literal["diagonal", "low rank", "delta"]
     bonus: bool = False  # whether the query reads S_{t-1} + diag(u) k_t v_t' in place of S_t
+    normalize: bool = False  # whether the query and k first go to unit length
 
     @property
     def query(self) -> str:
@@ -31,7 +34,7 @@ class Recurrence:
 
     @property
     def low_rank(self) -> bool:
-        return self.transition == "low rank"
+        return self.transition != "diagonal"
 
 
 RWKV7 = Recurrence(
@@ -43,4 +46,20 @@ RWKV6 = Recurrence(
 RETENTION = Recurrence(
     "retention", {"q": "HK", "k": "HK", "v": "HV"}, {"log_gamma": "H", "scale": "H"}, "constant", "diagonal"
 )
-RECURRENCES = {each.name: each for each in (RWKV7, RWKV6, RETENTION)}
+RECURRENCES = {each.name: each for each in (RWKV7, RWKV6, RETENTION)}  # those with kernels of their own
+
+
+@functools.cache
+def gated(delta: bool, each_channel: bool, normalize: bool) -> Recurrence:
+    """The gated delta rule or GLA, with a decay for each channel or for each head."""
+    sequences = {"q": "GK", "k": "GK", "v": "HV", "log_w": "HK" if each_channel else "H"} | (
+        {"beta": "H"} if delta else {}
+    )
+    return Recurrence(
+        "gated_delta_rule" if delta else "gla",
+        sequences,
+        {"scale": "H"},
+        "channel" if each_channel else "head",
+        "delta" if delta else "diagonal",
+        normalize=normalize,
+    )

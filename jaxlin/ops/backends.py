@@ -12,7 +12,8 @@ from jaxlin import documents, reference, xla
 from jaxlin.device import Target
 from jaxlin.kernels.arrays import zero_if_reset_first
 from jaxlin.kernels.plans import Arrays
-from jaxlin.kernels.recurrences import Recurrence
+from jaxlin.kernels.recurrences import RECURRENCES, Recurrence
+from jaxlin.ops import rewriting
 from jaxlin.packing import Packing, zero_masked
 
 # Of the inputs, the state and the packing. Only the kernels take None for a state of zeros.
@@ -21,6 +22,9 @@ type Backend = Callable[[Arrays, Any, Packing | None], tuple[Any, jax.Array]]
 
 def recurrence(declared: Recurrence, target: Target, cu_seqlens: jax.Array | None) -> Backend:
     """With `cu_seqlens`, states have an axis of documents, and the packing must mask the tokens that are in none."""
+    if declared not in RECURRENCES.values() and target.implementation != "reference":
+        host = recurrence(rewriting.host(declared), target, cu_seqlens)
+        return functools.partial(rewriting.through, host, declared, target.in_jax)
     if target.in_jax:
         form = xla.FORMS[declared] if target.implementation == "xla" else functools.partial(reference.scan, declared)
         backend = functools.partial(_masked, form)

@@ -54,7 +54,7 @@ def sequences(recurrence: Recurrence, **given: ArrayLike) -> dict[str, jax.Array
             hint = "Time comes before heads." if swapped else "k and v give the sizes."
             hint = hint if sizes else "Split its channels into heads."
             raise ValueError(f"{op}: {name} must have shape {expected}, got {shape}. {hint}")
-    if "G" in sizes and sizes["H"] % max(sizes["G"], 1):
+    if "G" in sizes and (sizes["H"] % sizes["G"] if sizes["G"] else sizes["H"]):
         raise ValueError(f"{op}: k's heads must divide v's {sizes['H']}, got {sizes['G']}. Several heads share a key.")
     return arrays
 

@@ -48,7 +48,7 @@ def too_large(
     k: jax.Array | jax.ShapeDtypeStruct, v: jax.Array | jax.ShapeDtypeStruct, cu_seqlens: jax.Array | None
 ) -> str | None:
     """The limit of the kernels that these arrays pass, if any."""
-    (T, H, K), V = k.shape[-3:], v.shape[-1]
+    (T, H, V), K = v.shape[-3:], k.shape[-1]
     N = 0 if cu_seqlens is None else cu_seqlens.shape[-1] - 1
     limits = [
         (K <= MAX_K, f"K <= {MAX_K}, got k with K = {K}"),
