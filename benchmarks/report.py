@@ -16,7 +16,8 @@ def table(device: str, suite: str, op: str) -> str:
     rows = {key: row for key, row in medians(device, suite).items() if key[0] == op}
     columns = [name for name in (*BARS, "memory") if any(name in row for row in rows.values())]
     lines = [[device, "B x T x H x K", *columns], ["---"] * (2 + len(columns))]
-    for (_, name), row in rows.items():
+    for name in (name for name in CASES.get(op, [case for _, case in rows]) if (op, name) in rows):
+        row = rows[op, name]
         sizes = str(CASES[op][name]).split()[0].replace("x", " x ") if op in CASES else "4 x 4096 x 32 x 64"
         lines.append([f"`{name}`", sizes, *(f"{row[x]:.3g}" if x in row else "" for x in columns)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
