@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlin import sharding
 from jaxlin.kernels.plans import Arrays
 from jaxlin.kernels.recurrences import Recurrence
 from jaxlin.packing import Packing, unmasked_before
@@ -46,7 +47,7 @@ def places(cu_seqlens: jax.Array, mask: jax.Array, size: int = PIECE) -> Places:
         document = _last_up_to(starts, piece)
         tokens = (piece + (begins - starts)[document])[:, None] + _range(size)[None]
         tokens = jnp.where(tokens < ends[document, None], tokens, -1).ravel()
-        table = jnp.stack([starts, starts + ends - begins, ends, jnp.full_like(ends, T)], -1)
+        table = sharding.stack([starts, starts + ends - begins, ends, jnp.full_like(ends, T)], -1)
         return Places(jnp.zeros_like(tokens, bool), (tokens >= 0) & mask[tokens], tokens, table)
 
     found = _on_rows(row, _settled(cu_seqlens, mask.shape[-1]), mask)
@@ -54,12 +55,14 @@ def places(cu_seqlens: jax.Array, mask: jax.Array, size: int = PIECE) -> Places:
 
 
 def scan(
-    backend: Backend, declared: Recurrence, cu_seqlens: jax.Array, inputs: Arrays, states: jax.Array, packing: Packing
+    backend: Backend, declared: Recurrence, inputs: Arrays, states: jax.Array, packing: Packing | None
 ) -> tuple[jax.Array, jax.Array]:
     """A back end in JAX on each document: on the pieces in turn, with the state swapped where a document starts."""
+    if packing is None or packing.cu_seqlens is None:
+        return backend(inputs, states, packing)
     lead, T = packing.mask.ndim - 1, packing.mask.shape[-1]
     size = min(PIECE, T)
-    _, mask, tokens, borders = places(cu_seqlens, packing.mask, size)
+    _, mask, tokens, borders = places(packing.cu_seqlens, packing.mask, size)
 
     def ways(borders: jax.Array) -> tuple[jax.Array, ...]:
         """Each piece's document and whether that starts there, each token's place, and each document's last piece."""
@@ -85,10 +88,12 @@ def scan(
 
 
 def shift(
-    backend: Backend, cu_seqlens: jax.Array, inputs: Arrays, states: jax.Array, mask: jax.Array, has_state: bool
+    backend: Backend, has_state: bool, inputs: Arrays, states: jax.Array, packing: Packing | None
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """The token shift of each document. Its first token is a reset, and then gains the state's share."""
-    x, T = inputs["x"], mask.shape[-1]
+    if packing is None or packing.cu_seqlens is None:
+        return backend(inputs, states, packing)
+    x, mask, T = inputs["x"], packing.mask, packing.mask.shape[-1]
 
     def ends(borders: jax.Array, mask: jax.Array) -> tuple[jax.Array, ...]:
         """Each document's first and last unmasked token, or T, and the resets."""
@@ -100,7 +105,7 @@ def shift(
     def add(rows: jax.Array, y: jax.Array, values: jax.Array) -> jax.Array:
         return y.at[rows, 0].add(values.astype(y.dtype), mode="drop")
 
-    first, last, resets = _on_rows(ends, _settled(cu_seqlens, T), mask)
+    first, last, resets = _on_rows(ends, _settled(packing.cu_seqlens, T), mask)
     mixed, _ = backend(inputs, jnp.zeros_like(states[..., 0, :]), Packing(resets, mask))
     seen = (first < T)[..., None]
     if has_state and "delta" not in inputs:

@@ -9,10 +9,14 @@ from jaxlin import sharding, time_axis
 
 
 class Packing(NamedTuple):
-    """Two bool arrays [..., T]. A masked token is never a reset."""
+    """Two bool arrays [..., T]. A masked token is never a reset.
+
+    With `cu_seqlens`, states have an axis of documents, and the tokens that are in none are masked.
+    """
 
     resets: jax.Array
     mask: jax.Array
+    cu_seqlens: jax.Array | None = None
 
 
 def pack(options: dict[str, jax.Array], time_axis_name: str | None) -> Packing | None:
@@ -28,7 +32,7 @@ def pack(options: dict[str, jax.Array], time_axis_name: str | None) -> Packing |
     if mask is None:
         packing = None if resets is None else Packing(resets, jnp.ones_like(resets))
     else:
-        packing = Packing(jnp.zeros_like(mask) if resets is None else resets & mask, mask)
+        packing = Packing(jnp.zeros_like(mask) if resets is None else resets & mask, mask, options.get("cu_seqlens"))
     return jax.lax.optimization_barrier(packing)  # XLA would spend seconds on folding whatever is constant
 
 

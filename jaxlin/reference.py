@@ -60,7 +60,7 @@ def _scan(
         token, flags = each
         if flags is None:
             return step(state, token)
-        reset, unmasked = (jnp.expand_dims(x, range(x.ndim, state.ndim)) for x in flags)
+        reset, unmasked = (jnp.expand_dims(x, range(x.ndim, state.ndim)) for x in flags[:2])
         stepped, out = step(jnp.where(reset, 0, state), token)
         return jnp.where(unmasked, stepped, state), out
 

@@ -68,6 +68,21 @@ def test_many_documents_with_harsh_and_careful_chunks(sample, gpu_kernels, K, V,
     harness.check(gpu_kernels, arrays, (harness.cotangents(arrays)[0], dstate), cu_seqlens=borders)
 
 
+def test_a_scale_in_float16_under_vmap_and_checkpoint_on_a_mesh(kernels):
+    arrays = harness.sample("rwkv6", T=T, K=K, V=K, H=1, dtype="float16")
+    u, state = arrays.pop("u"), arrays.pop("initial_state")[0]
+    devices = harness.devices_for(kernels)[:2]
+    rows = jax.NamedSharding(jax.make_mesh((len(devices),), ("rows",), devices=devices), jax.P("rows"))
+
+    def loss(implementation, arrays, borders):
+        row = functools.partial(harness.call, u=u, initial_state=state, scale=0.5, implementation=implementation)
+        return harness.total(jax.vmap(jax.checkpoint(lambda x, y: row(**x, cu_seqlens=y)))(arrays, borders))
+
+    gradients = jax.jit(jax.grad(loss, 1), static_argnums=0)
+    got = gradients(kernels, *jax.device_put((arrays, BORDERS), rows))
+    assert_close(got, gradients("reference", arrays, BORDERS))
+
+
 def test_one_state_for_all_documents_gets_the_gradient_of_each():
     arrays, seeds = case(functools.partial(harness.sample, "retention", dtype="float32"))
     tuned = arrays["initial_state"][0, 0]

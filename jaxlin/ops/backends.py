@@ -20,18 +20,16 @@ from jaxlin.packing import Packing, zero_masked
 type Backend = Callable[[Arrays, Any, Packing | None], tuple[Any, jax.Array]]
 
 
-def recurrence(declared: Recurrence, target: Target, cu_seqlens: jax.Array | None) -> Backend:
-    """With `cu_seqlens`, states have an axis of documents, and the packing must mask the tokens that are in none."""
+def recurrence(declared: Recurrence, target: Target) -> Backend:
     if declared not in RECURRENCES.values() and target.implementation != "reference":
-        host = recurrence(rewriting.host(declared), target, cu_seqlens)
+        host = recurrence(rewriting.host(declared), target)
         return functools.partial(rewriting.through, host, declared, target.in_jax)
     if target.in_jax:
         form = xla.FORMS[declared] if target.implementation == "xla" else functools.partial(reference.scan, declared)
-        backend = functools.partial(_masked, form)
-        return backend if cu_seqlens is None else functools.partial(documents.scan, backend, declared, cu_seqlens)
+        return functools.partial(documents.scan, functools.partial(_masked, form), declared)
     from jaxlin.triton import ops  # only now: Triton is slow to import, and exists only on Linux
 
-    return functools.partial(ops.recurrence, declared, target=target, cu_seqlens=cu_seqlens)
+    return functools.partial(ops.recurrence, declared, target=target)
 
 
 def token_shift_mix(target: Target) -> Backend:
@@ -49,5 +47,5 @@ def savable[T](target: Target, results: T) -> T:
 
 def _masked(form: Backend, inputs: Arrays, state: jax.Array, packing: Packing | None) -> tuple[Any, jax.Array]:
     """Zero the masked tokens' outputs, and so their cotangents, which may be NaN. The kernels do both themselves."""
-    out, state = form(inputs, state if packing is None else zero_if_reset_first(jnp, state, *packing), packing)
+    out, state = form(inputs, state if packing is None else zero_if_reset_first(jnp, state, *packing[:2]), packing)
     return jax.tree.map(lambda x: zero_masked(x, packing), out), state

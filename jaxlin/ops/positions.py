@@ -6,7 +6,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxlin import device, documents, sharding, time_axis
 from jaxlin.ops import checks, options
-from jaxlin.packing import pack, unmasked_before
+from jaxlin.packing import Packing, pack, unmasked_before
 
 
 def positions(
@@ -44,7 +44,7 @@ def _count(
     if "cu_seqlens" in common:
         return documents.counts(common["cu_seqlens"], documents.masked(common, x.shape[-2])["mask"], before)
     axis, everywhere = target.time_axis_name, jnp.ones(x.shape[:-1], bool)
-    resets, mask = pack(common, axis) or (~everywhere, everywhere)
+    resets, mask, _ = pack(common, axis) or Packing(~everywhere, everywhere)
     counts = jnp.cumsum(mask, -1, jnp.uint32)
     starts = jax.lax.cummax(jnp.where(resets, counts, 0), counts.ndim - 1)  # the count at the last reset, or 0
     # These tokens map the count before them to M count + N, as in time_axis.py.

@@ -96,8 +96,8 @@ def _locally(
     inputs = {**sequences, **{name: jax.lax.broadcast(x.astype(dtype), lead) for name, x in parameters.items()}}
     state = state if axis is None else time_axis.on_first_device(state, axis)
     operands = inputs, state, packing, None if scale is None else scale.astype(dtype)
-    inputs, state, packing, scale, borders = vary_like((*operands, common.get("cu_seqlens")), (operands, common))
-    backend = backends.recurrence(declared, target, borders)
+    inputs, state, packing, scale = vary_like(operands, (operands, common))
+    backend = backends.recurrence(declared, target)
     if target.in_jax and axis is not None:  # the kernels' plans have this step, where its gradient costs less
         width = K if declared.low_rank else 1
         no_values = inputs | {"v": jnp.zeros((*v.shape[:-1], width), dtype)}

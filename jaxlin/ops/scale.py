@@ -44,6 +44,15 @@ def scaled(
     return zero_masked(_times(out, scale / factor, out.dtype), packing), last
 
 
+@jax.custom_batching.custom_vmap
+def _anywhere(x: jax.Array) -> jax.Array:
+    """In any row of a `vmap` too. A `cond` on a mapped condition would run both of its branches."""
+    return x.any()
+
+
+_anywhere.def_vmap(lambda _, __, x: (_anywhere(x), False))
+
+
 def _times(x: jax.Array, factor: jax.Array, dtype: DTypeLike) -> jax.Array:
     return (x.astype(factor.dtype) * factor).astype(dtype)
 
@@ -72,9 +81,9 @@ def _backward(_: Backend, name: str, time_axis_name: str | None, residuals: Any,
 
     def again() -> jax.Array:
         direct = pull((_times(dout, jnp.minimum(factor, 1), dout.dtype), dlast))[0][name]
-        return jnp.where(jnp.isfinite(dquery) | (factor >= 1), dquery, direct)
+        return jax.lax.select(jnp.isfinite(dquery) | (factor >= 1), dquery, direct)
 
-    overflowed = ~jnp.isfinite(dquery).all()
+    overflowed = _anywhere(~jnp.isfinite(dquery))
     if time_axis_name is not None:  # the kernels' pass exchanges states, so all devices run it or none
         overflowed = jax.lax.pmax(jnp.int32(overflowed), tuple(jax.sharding.get_abstract_mesh().manual_axes)) > 0
     return None, gradients | {name: jax.lax.cond(overflowed, again, lambda: dquery)}, dstate, None

@@ -87,11 +87,6 @@ def _locally(
     timed = {name: y[..., None, :] for name, y in sequences.items()}  # the back ends see the channels as one head
     operands = timed, {"mix": jax.lax.broadcast(mix.astype(dtype), x.shape[:-2])}, state, packing
     (timed, others, state, packing), backend = vary_like(operands, (operands, common)), backends.token_shift_mix(target)
-    if "cu_seqlens" in common:
-        assert packing is not None
-        borders, has_state = common["cu_seqlens"], "initial_state" in common
-        mixed, state = documents.shift(backend, borders, timed | others, state, packing.mask, has_state)
-    else:
-        mixed, state = backend(timed | others, state, packing)
+    mixed, state = documents.shift(backend, "initial_state" in common, timed | others, state, packing)
     mixed, state = backends.savable(target, (tuple(y[..., 0, :].astype(x.dtype) for y in mixed), state))
     return mixed, state if axis is None else time_axis.from_last_device(state, axis)

@@ -17,13 +17,7 @@ STATES = "initial_state", "final_state", "saved_state"
 
 
 def recurrence(
-    declared: Recurrence,
-    inputs: Arrays,
-    state: jax.Array | None,
-    packing: Packing | None,
-    *,
-    target: Target,
-    cu_seqlens: jax.Array | None,
+    declared: Recurrence, inputs: Arrays, state: jax.Array | None, packing: Packing | None, *, target: Target
 ) -> tuple[jax.Array, jax.Array]:
     inputs, gpu, has_state = dict(inputs), target.gpu, state is not None
     across_devices = target.time_axis_name is not None and jax.lax.axis_size(target.time_axis_name) > 1
@@ -41,7 +35,9 @@ def recurrence(
         "v",
         dict.fromkeys(STATES, -3),
     )
-    places = documents.places(cu_seqlens, packing.mask) if packing and cu_seqlens is not None else None
+    places = (
+        None if packing is None or packing.cu_seqlens is None else documents.places(packing.cu_seqlens, packing.mask)
+    )
     (out,), state = apply(op, inputs, state, places or packing, target)
     return out, state
 

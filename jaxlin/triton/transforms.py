@@ -68,7 +68,8 @@ def apply(
         return {name: found[each] for name, each in gradients.items()}, None
 
     function.defvjp(forward, backward, symbolic_zeros=True)
-    found = function(reverse_only(operands), {} if packing is None else packing._asdict())
+    flags = {} if packing is None else {name: x for name, x in packing._asdict().items() if x is not None}
+    found = function(reverse_only(operands), flags)
     return tuple(found[name] for name in op.outputs), found["final_state"]
 
 
