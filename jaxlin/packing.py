@@ -39,7 +39,7 @@ def pack(options: dict[str, jax.Array], time_axis_name: str | None) -> Packing |
 def unmasked_before(mask: jax.Array) -> jax.Array:
     """For each of T + 1 places, the last unmasked token before it, or -1."""
     places = jnp.where(mask, jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 1), -1)
-    return jax.lax.cummax(jnp.insert(places, 0, -1, axis=-1), mask.ndim - 1)
+    return jax.lax.cummax(jnp.pad(places, [*[(0, 0)] * (mask.ndim - 1), (1, 0)], constant_values=-1), mask.ndim - 1)
 
 
 def _previous(ids: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
