@@ -179,7 +179,7 @@ def test_the_kernels_give_the_scans_gradients(module, dtype):
     def gradients(dtype, implementation):
         def loss(p):
             out = module.block(p, x.astype(dtype), segment_ids=np.arange(T) // 70, implementation=implementation)[0]
-            return (out * x).sum()
+            return (out.astype("float32") * x).sum()
 
         with jax.default_matmul_precision("highest"):
             return jax.jit(jax.grad(loss))(p)
