@@ -34,7 +34,7 @@ def _launch(real, step, capability, reads, writes):
         return launch.vary_like(interpreter.interpret(step, reads, writes), reads)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (reads, writes))
     scalars = {name: x if name.isupper() else x == 1 for name, x in step.scalars.items()}
-    key = step.kernel, step.ragged is None, str(scalars), str(jax.tree.map(lambda x: (x.dtype, x.ndim), shapes))
+    key = step.kernel, str(scalars), str(jax.tree.map(lambda x: (x.dtype, x.ndim, step.ragged in x.shape[1:2]), shapes))
 
     def run(*arrays):
         with _one_at_a_time, np.errstate(all="ignore"):
