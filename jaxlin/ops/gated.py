@@ -110,13 +110,9 @@ def _run(
     declared = gated("beta" in given, np.ndim(given["log_w"]) >= np.ndim(given["k"]), bool(normalize))
     sequences = checks.sequences(declared, **given)
     sequences |= _keys_for_each_device(sequences)
-    (T, H, _), K = sequences["v"].shape[-3:], sequences["k"].shape[-1]
-    scale = max(K, 1) ** -0.5 if scale is None else scale
-    checks.scalar(declared.name, "scale", scale)
-    options.check_borders(declared.name, cu_seqlens, T, time_axis_name)
-    return recurrence.run(
-        declared, sequences, {"scale": jnp.full(H, scale, float)}, 1.0, common, time_axis_name, implementation
-    )
+    parameters: dict[str, ArrayLike] = {"scale": recurrence.head_scales(declared.name, scale, sequences)}
+    options.check_borders(declared.name, cu_seqlens, sequences["k"].shape[-3], time_axis_name)
+    return recurrence.run(declared, sequences, parameters, 1.0, common, time_axis_name, implementation)
 
 
 def _keys_for_each_device(sequences: dict[str, jax.Array]) -> dict[str, jax.Array]:

@@ -44,6 +44,13 @@ def run(
     )
 
 
+def head_scales(op: str, scale: ArrayLike | None, sequences: dict[str, jax.Array]) -> jax.Array:
+    """The parameter `scale` [H], for the recurrences that declare one. It is K ** -0.5 by default."""
+    scale = max(sequences["k"].shape[-1], 1) ** -0.5 if scale is None else scale
+    checks.scalar(op, "scale", scale)
+    return jnp.full(sequences["v"].shape[-2], scale, float)
+
+
 def too_large(
     k: jax.Array | jax.ShapeDtypeStruct, v: jax.Array | jax.ShapeDtypeStruct, cu_seqlens: jax.Array | None
 ) -> str | None:

@@ -1,7 +1,6 @@
 """The retention op."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -47,14 +46,11 @@ def retention(
     [1.0, 2.0, 1.0]
     """
     sequences = checks.sequences(RETENTION, q=q, k=k, v=v)
-    H, K = sequences["k"].shape[-2:]
     if log_gamma is None:
         _check_all_heads_are_here(time_axis_name)
-        log_gamma = retnet_log_gamma(H)
-    scale = max(K, 1) ** -0.5 if scale is None else scale
-    checks.scalar("retention", "scale", scale)
+        log_gamma = retnet_log_gamma(sequences["k"].shape[-2])
     # The back ends take the scale with the decay: it is rarely 1 here, and the kernels apply it at no cost.
-    parameters = {"log_gamma": log_gamma, "scale": jnp.full(H, scale, float)}
+    parameters = {"log_gamma": log_gamma, "scale": recurrence.head_scales("retention", scale, sequences)}
     common = options.given("retention", initial_state, resets, segment_ids, mask, initial_segment_id, cu_seqlens)
     options.check_borders("retention", cu_seqlens, sequences["k"].shape[-3], time_axis_name)
     return recurrence.run(RETENTION, sequences, parameters, 1.0, common, time_axis_name, implementation)
