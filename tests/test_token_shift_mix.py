@@ -137,3 +137,14 @@ def test_mix_gets_each_rows_gradient_once(implementation, transform):
 
     want = np.einsum("btc,bmtc->mc", -np.diff(x, axis=1, prepend=0), seed)
     assert_close({"dmix": summed_gradient(transform, implementation, loss, mix, (x, seed))}, {"dmix": want}, "float32")
+
+
+def test_a_mask_under_vmap_over_an_explicit_mesh_axis():
+    x, mask = np.float32([[[1], [2], [3]], [[4], [5], [6]]]), np.array([[True, False, True], [False, True, True]])
+    rows = jax.NamedSharding(jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")), jax.P("rows"))
+
+    def previous(x, mask):
+        return jaxlin.token_shift_mix(x, np.ones((1, 1), "float32"), mask=mask, implementation="xla")[0][0]
+
+    got = jax.jit(jax.vmap(previous))(*jax.device_put((x, mask), rows))
+    assert np.array(got)[..., 0].tolist() == [[0, 0, 1], [0, 0, 5]]
